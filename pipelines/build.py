@@ -83,10 +83,11 @@ def launch(
     inputs = Inputs.of(recipe)
     run = Update(inputs, settings, folder, cache_of(recipe))
     refuse_foreign_files(run.folder)
-    if not run.folder.has_manifest():
-        # A wrong recipe then leaves no folder behind.
-        run.plan()
-    with contextlib.closing(run), writing_lock(run.folder) as run.folder:
+    with contextlib.closing(run), contextlib.ExitStack() as locked:
+        if not run.folder.has_manifest():
+            # A wrong recipe then leaves no folder behind.
+            run.prepare()
+        run.folder = locked.enter_context(writing_lock(run.folder))
         changed = run.bring_up_to_date()
         seconds = time.monotonic() - started
         surveys = run.plan().scan.surveys if changed else ()

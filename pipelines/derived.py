@@ -22,7 +22,7 @@ from shardmill.errors import UsageError, list_names, printable, quote
 from shardmill.io_connectors.format import SINKS, Sink
 from shardmill.pipelines.regroup import SplitRows, without_shards
 from shardmill.pipelines.split_history import split_rule_of
-from shardmill.transforms.transform import TransformFile
+from shardmill.transforms.transform_file import TransformFile
 
 
 @dataclass(frozen=True)
@@ -178,7 +178,7 @@ def _transform_differences(first: Original, other: Original) -> Iterator[str]:
     elif first.transform.whole_key != other.transform.whole_key:
         a = TransformFile(first.folder.read(first.transform.file)).description.features
         b = TransformFile(other.folder.read(other.transform.file)).description.features
-        unlike = [name for name in a if name in b and a[name] != b[name]]
+        unlike = [name for name in a if name in b and not a[name].is_like(b[name])]
         for name in unlike:
             what = "statistics" if a[name].entry == b[name].entry else "inputs or ops"
             yield f"{quote(name)} has other {what}"

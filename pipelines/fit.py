@@ -1,37 +1,20 @@
-"""The stages that collect statistics and make a transform of them."""
+"""The stages that collect statistics."""
 
 import collections
-import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
-import pyarrow as pa
-
-from shardmill.dataset.folder import TRANSFORMS, DatasetFolder
-from shardmill.dataset.manifest import StoredFit
-from shardmill.dataset.staged import stage
-from shardmill.errors import ShardmillError
-from shardmill.io_connectors.format import Sink
 from shardmill.io_connectors.scan import Task
 from shardmill.pipelines.analyzers import analyzer_stages
 from shardmill.pipelines.exchange import Spill
-from shardmill.pipelines.inputs import View
 from shardmill.pipelines.job import Job, TaskReport, Work
 from shardmill.pipelines.plan import Plan
 from shardmill.pipelines.stages import Reduce, Stage, State
 from shardmill.pipelines.summaries import GROUP_SIZE, merge_stages, spill_summaries
 from shardmill.pipelines.summary_cache import CachedPass
 from shardmill.pipelines.tally import Tally
-from shardmill.pipelines.write import Target
-from shardmill.recipe.variants import BASE
-from shardmill.transforms.feature import Known
-from shardmill.transforms.rows.steps import key_of
 from shardmill.transforms.statistics.passes import FitPass
-from shardmill.transforms.transform import FittedTransform
-from shardmill.transforms.variants import choose_stops, place
-
-_ROWS_COMPARED = 2000
 
 
 def fit_stages(job: Job, plan: Plan, tasks: Sequence[Task]) -> list[Stage]:
@@ -70,54 +53,3 @@ def _settle(
     for report in reports:
         sizes.update(report.result)
     return replace(state, summary_bytes=sizes, bad_rows=(total.rejected, total.first_reject))
-
-
-def save_stage(job: Job, target: Target, views: Mapping[str, View], first_task: Task) -> Stage:
-    """Puts a fit in the state, whose files are staged."""
-    return Reduce(functools.partial(_save, job, target, views, first_task), "Saving the transform")
-
-
-def _save(
-    job: Job, target: Target, views: Mapping[str, View], task: Task, _: object, state: State
-) -> State:
-    rows = functools.partial(_some_rows, job, task)
-    given = target.folder, target.output.format, views, state.schema, state.known, rows
-    fit = stage_transforms(*given).model_copy(update={"inputs_key": target.fit_key})
-    # The transform holds the statistics, and the state goes to every worker.
-    return replace(state, known={}, fit=fit)
-
-
-def _some_rows(job: Job, task: Task) -> pa.RecordBatch:
-    """What is wrong with them is left for the pass that writes to report."""
-    reader = replace(job.reader, checksums=None)
-    chunk = reader.no_rows()
-    with contextlib.suppress(ShardmillError):
-        chunk = next(reader.chunks(task), chunk)
-    return job.processor.select(chunk).inputs.batch.slice(0, _ROWS_COMPARED)
-
-
-def stage_transforms(
-    folder: DatasetFolder,
-    sink: Sink,
-    views: Mapping[str, View],
-    schema: pa.Schema,
-    known: Known,
-    some_rows: Callable[[], pa.RecordBatch],
-) -> StoredFit:
-    """`some_rows` gives those on which to decide what variants share."""
-    chains = {name: view.chains for name, view in views.items()}
-    stops, placements, fits = {}, {}, {}
-    if len(chains) > 1:
-        stops = choose_stops(chains, some_rows(), known, functools.partial(encoded_size, sink))
-        placements = place(chains, stops, {name: key_of(v.rows) for name, v in views.items()})
-    # The recipe's own comes last, so that its graph is still at hand for the writing.
-    for name in reversed(chains):
-        transform = FittedTransform.create(chains[name], schema, known, stops)
-        file = stage(folder, TRANSFORMS, "0", ".zip", transform.data)
-        fits[name] = StoredFit(file=file, key=transform.key, placement=placements.get(name))
-    variants = {name: fits[name] for name in chains if name != BASE}
-    return fits[BASE].model_copy(update={"variants": variants})
-
-
-def encoded_size(sink: Sink, batch: pa.RecordBatch) -> int:
-    return int(sink.sizes(sink.encode(batch), batch.schema).sum()) if len(batch) else 0

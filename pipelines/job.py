@@ -24,7 +24,12 @@ from shardmill.pipelines.surveys import SavedSurveys
 from shardmill.pipelines.tally import Tally, check_bad_rows
 from shardmill.recipe.model import BadRows
 from shardmill.transforms.feature import Chain
+from shardmill.transforms.kernel import may_have_kernels
 from shardmill.transforms.op import GraphOp
+
+
+class KernelsDiffer(ShardmillError):
+    """A kernel has not given the graph's values, so the job must start again without kernels."""
 
 
 @dataclass(frozen=True)
@@ -78,12 +83,14 @@ class Job:
     surveys: SavedSurveys
     reading_keys: Sequence[str]
     """For each source: all but the data that decides which rows a task gives, in which split."""
+    uses_kernels: bool = False
 
     def each_task(
         self, name: str, tasks: Sequence[Task], function: TaskFunction, chains: Iterable[Chain] = ()
     ) -> Map:
         """A pass over the sources, which runs ops of `chains`. The next stage must `settle` it."""
-        ops = (step.op for chain in chains if not chain.is_kept for step in chain.steps)
+        own = (each for each in chains if not (self.uses_kernels and may_have_kernels(each)))
+        ops = (step.op for chain in own if not chain.is_kept for step in chain.steps)
         return Map(
             functools.partial(self._attempt, function),
             tasks,

@@ -6,8 +6,12 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from shardmill.errors import ShardmillError
+
+if TYPE_CHECKING:
+    from shardmill.pipelines.graph_process import GraphProcess
 
 
 class Stopped(Exception):
@@ -46,6 +50,7 @@ class Monitor:
         self.interrupted = False
         self.scratch = ""
         """A folder that every worker of a Beam job can write to with TensorFlow."""
+        self.graph_process: GraphProcess | None = None
         self.link: str | None = None
         self.is_detached = False
         """Whether the job was only staged or submitted, and has not been waited for."""

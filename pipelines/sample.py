@@ -20,7 +20,7 @@ from shardmill.pipelines.summaries import (
 )
 from shardmill.pipelines.tally import Tally, check_bad_rows, describe
 from shardmill.transforms.feature import Chain, Known
-from shardmill.transforms.statistics.passes import merge_all, passes_of
+from shardmill.transforms.statistics.passes import passes_of
 from shardmill.units import count_of
 
 _REJECTS_KEPT = 5
@@ -66,8 +66,8 @@ class SourceSample:
         chains = self.plan.chains if chains is None else chains
         for each in passes_of(chains, bool(self.plan.recipe.bad_rows.max)):
             summarizer = PassSummarizer(self.processor, schema, each, known)
-            summaries = map(summarizer.summarize, self.statistics_rows() if each.needs else ())
-            known = each.finish(merge_all(each.needs, summaries), schema, known)
+            summaries = summarizer.summarize(self.statistics_rows() if each.needs else ())
+            known = each.finish(summaries, schema, known)
         return known
 
     def check(self) -> None:

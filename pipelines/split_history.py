@@ -13,7 +13,7 @@ from shardmill.errors import DataError, DatasetError, quote
 from shardmill.io_connectors.scan import Scan
 from shardmill.recipe.model import Recipe
 from shardmill.transforms.rows.split import Split
-from shardmill.transforms.transform import TransformFile
+from shardmill.transforms.transform_file import TransformFile
 
 
 def split_rule_of(folder: DatasetFolder, manifest: Manifest) -> SplitRule | None:

@@ -5,8 +5,9 @@ the number of workers.
 """
 
 import functools
+import math
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,9 +22,15 @@ from shardmill.pipelines.processor import NO_DUPLICATES, Duplicates, Processor
 from shardmill.pipelines.stages import Exchange, Reduce, Stage, State
 from shardmill.transforms.feature import Chain, Known
 from shardmill.transforms.rows.steps import Steps, key_of
-from shardmill.transforms.statistics.passes import BatchSummarizer, FitPass, Need, Summaries
+from shardmill.transforms.statistics.passes import (
+    BatchSummarizer,
+    FitPass,
+    Need,
+    RunningSummaries,
+    Summaries,
+)
 from shardmill.transforms.statistics.screen import Screen
-from shardmill.transforms.statistics.summarizer import RunningMerge, Summarizer
+from shardmill.transforms.statistics.summarizer import Summarizer
 
 GROUP_SIZE = 32
 """How many tasks' summaries are merged before those of all such groups are."""
@@ -43,10 +50,17 @@ class RowScreen:
     """Takes out the rows that an op of any variant that has them would refuse."""
 
     def __init__(
-        self, processor: Processor, schema: pa.Schema, chains: Sequence[Chain], known: Known
+        self,
+        processor: Processor,
+        schema: pa.Schema,
+        chains: Sequence[Chain],
+        known: Known,
+        uses_kernels: bool = False,
     ) -> None:
         self._processor = processor
-        self._screens = [(rows, Screen(own, schema, known)) for rows, own in _by_selection(chains)]
+        self._screens = [
+            (rows, Screen(own, schema, known, uses_kernels)) for rows, own in _by_selection(chains)
+        ]
 
     def screened(self, chunk: Chunk, duplicates: Duplicates = NO_DUPLICATES) -> Chunk:
         """Its rejects are only the new ones."""
@@ -68,21 +82,33 @@ class PassSummarizer:
         fit_pass: FitPass,
         known: Known,
         chains: Sequence[Chain] = (),
+        uses_kernels: bool = False,
     ) -> None:
         """`chains` locate the bad row in a pass that sets none aside."""
         self._processor = processor
         self._sets_rows_aside = bool(fit_pass.screened)
         self._summarizers = [
-            (selection, BatchSummarizer(own, schema, known))
+            (selection, BatchSummarizer(own, schema, known, uses_kernels))
             for selection, own in _by_selection(fit_pass.needs)
         ]
         given = processor, schema, fit_pass.screened or chains, fit_pass.known_to_screen(known)
-        self._make_screen = functools.cache(functools.partial(RowScreen, *given))
+        self._make_screen = functools.cache(functools.partial(RowScreen, *given, uses_kernels))
         self._lock = threading.Lock()
 
     def summarize(
-        self, chunk: Chunk, duplicates: Duplicates = NO_DUPLICATES, on_rejects: OnRejects = len
+        self,
+        chunks: Iterable[Chunk],
+        duplicates: Duplicates = NO_DUPLICATES,
+        on_rejects: OnRejects = len,
     ) -> Summaries:
+        running = RunningSummaries()
+        for chunk in chunks:
+            self._add(running, chunk, duplicates, on_rejects)
+        return running.result()
+
+    def _add(
+        self, running: RunningSummaries, chunk: Chunk, duplicates: Duplicates, on_rejects: OnRejects
+    ) -> None:
         def screened() -> Chunk:
             with self._lock:
                 screen = self._make_screen()
@@ -93,11 +119,9 @@ class PassSummarizer:
         batch, on_fault = (
             (screened().batch, None) if self._sets_rows_aside else (chunk.batch, screened)
         )
-        summaries: Summaries = {}
         for selection, summarizer in self._summarizers:
             if len(rows := self._processor.filter(selection, batch, duplicates)):
-                summaries |= summarizer.of_batch(rows, on_fault)
-        return summaries
+                summarizer.add(running, rows, on_fault)
 
 
 def spill_summaries(
@@ -141,24 +165,31 @@ def _parts(key: str, state: State) -> int:
 
 def _merge_group(needs: _Needs, bucket: Bucket, state: State, spill: Spill) -> None:
     key, summarizer, _ = needs[number := bucket.number >> _SLOT_BITS]
-    merge, waiting = RunningMerge(summarizer), 0
+    for summary in _merged(summarizer, bucket, _part_bytes()):
+        for part, rows in enumerate(summarizer.divide(summary, _parts(key, state))):
+            spill.add(number << _SLOT_BITS | part, rows)
+
+
+def _merged(summarizer: Summarizer, bucket: Bucket, most_bytes: float) -> Iterator[pa.RecordBatch]:
+    """One summary, or one for each time that it has read so many bytes."""
+    if len(bucket.slices) == 1:
+        yield from bucket.batches()
+        return
+    merge, waiting = summarizer.start(), 0
     for count, summary in enumerate(bucket.batches(), 1):
         merge.add(summary)
         waiting += summary.nbytes
-        if count == len(bucket.slices) or waiting > _part_bytes():
-            for part, rows in enumerate(summarizer.divide(merge.result(), _parts(key, state))):
-                spill.add(number << _SLOT_BITS | part, rows)
-            merge, waiting = RunningMerge(summarizer), 0
+        if count == len(bucket.slices) or waiting > most_bytes:
+            yield merge.result()
+            merge, waiting = summarizer.start(), 0
 
 
 def _merge_part(needs: _Needs, bucket: Bucket, state: State, spill: Spill) -> _Merged | None:
     key, summarizer, rows = needs[number := bucket.number >> _SLOT_BITS]
-    merge = RunningMerge(summarizer)
-    for summary in bucket.batches():
-        merge.add(summary)
+    (merged,) = _merged(summarizer, bucket, math.inf)
     if _parts(key, state) == 1:
-        return key, summarizer.trim(merge.result(), rows)
-    spill.add(number, summarizer.trim(merge.result(), rows))
+        return key, summarizer.trim(merged, rows)
+    spill.add(number, summarizer.trim(merged, rows))
     return None
 
 

@@ -153,12 +153,13 @@ class CachedPass:
         processor, source = self.job.processor, unit.task.source
         summarizer = shared(
             digest(self.job.run_id, [need.key for need in fit_pass.needs], self.number),
-            lambda: PassSummarizer(processor, state.schema, fit_pass, state.known, self.chains),
+            lambda: PassSummarizer(
+                processor, state.schema, fit_pass, state.known, self.chains, self.job.uses_kernels
+            ),
         )
         chunks = self.job.selected(unit, tally, later)
         own = (chunk.keep(processor.in_split(self.split, source, chunk.batch)) for chunk in chunks)
-        summaries = (summarizer.summarize(chunk, unit.duplicates, tally.reject) for chunk in own)
-        return merge_all(fit_pass.needs, summaries)
+        return summarizer.summarize(own, unit.duplicates, tally.reject)
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
 """One run of `build` or `fit`: decides what is left to do, and runs the job that does it."""
 
+import contextlib
 import functools
 import os
 import secrets
+import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,27 +22,34 @@ from shardmill.errors import DatasetError, StorageError, UsageError
 from shardmill.io_connectors.scan import SummaryLost, Task, survey_to_json
 from shardmill.io_connectors.source import release
 from shardmill.pipelines.dedup import dedup_stages, dedups_in
-from shardmill.pipelines.fit import fit_stages, save_stage
+from shardmill.pipelines.fit import fit_stages
+from shardmill.pipelines.graph_process import GraphProcess
 from shardmill.pipelines.inputs import Inputs
-from shardmill.pipelines.job import Job
+from shardmill.pipelines.job import Job, KernelsDiffer
 from shardmill.pipelines.plan import Plan, with_wider_types
 from shardmill.pipelines.progress import Monitor, OnProgress, watched
 from shardmill.pipelines.reader import RowChecksums
 from shardmill.pipelines.runners.dependencies import dependencies_of
 from shardmill.pipelines.runners.launcher import Launcher
 from shardmill.pipelines.runners.options import Runner
+from shardmill.pipelines.saving import Saver
 from shardmill.pipelines.stages import Stage, State
 from shardmill.pipelines.summary_cache import RecalledPartitions
 from shardmill.pipelines.surveys import SavedSurveys, request_key, source_key
 from shardmill.pipelines.tasks import tasks_for
 from shardmill.pipelines.write import Target, commit_fit_stage, write_stages
 from shardmill.recipe.model import differing_keys
+from shardmill.threads import usable_cores
 from shardmill.transforms import sharing
+from shardmill.transforms.feature import Chain, kinds_of
+from shardmill.transforms.kernel import has_kernels, may_have_kernels
 from shardmill.transforms.rows.steps import key_of
 from shardmill.transforms.statistics.passes import needs_by_pass
 from shardmill.version import VERSION
 
 _MOST_ATTEMPTS = 12
+_WORTH_A_PROCESS = 16 << 20
+"""With fewer bytes to read, nothing much is left to do while TensorFlow loads."""
 _INNER_CACHE = f"{INTERNAL}/cache"
 """Where release 0.1 kept the cache, with the tokens that a vocabulary had dropped."""
 _FROZEN = "+frozen"
@@ -70,6 +79,8 @@ class Update:
         self.monitor: Monitor | None = None
         """That of the last job."""
         self.rescans: list[str] = []
+        self._uses_kernels = True
+        self._graph_process: GraphProcess | None = None
 
     @functools.cached_property
     def _surveys(self) -> SavedSurveys:
@@ -89,8 +100,25 @@ class Update:
             self._plan = Plan.of(self._inputs, self._surveys.load(self._inputs))
         return self._plan
 
+    def prepare(self) -> None:
+        """For a run that has work to do: checks the recipe, and starts what takes long to start."""
+        inputs, settings = self._inputs, self._settings
+        chains = [chain for view in inputs.views.values() for chain in view.chains]
+        if (
+            self._plan is None
+            and _is_for_kernels(inputs, chains, may_have_kernels)
+            and sum(each.size for own in inputs.partitions for each in own) >= _WORTH_A_PROCESS
+            and min(settings.workers or 2, usable_cores()) > 1
+            and not (settings.beam_args or "tensorflow" in sys.modules)
+        ):
+            with contextlib.suppress(OSError):
+                self._graph_process = GraphProcess()
+        self.plan()
+
     def close(self) -> None:
-        """Beam's objects keep the partitions alive for long after a job has ended."""
+        if self._graph_process:
+            self._graph_process.close()
+        # Beam's objects keep the partitions alive for long after a job has ended.
         release(self._inputs.recipe.sources, self._inputs.partitions)
 
     def current_fit(self) -> StoredFit | None:
@@ -108,6 +136,7 @@ class Update:
             # A run that was killed right after its commit has left this undone.
             tidy(self.folder)
             return False
+        self.prepare()
         try:
             attempt = functools.partial(self._attempt, earlier)
             with_wider_types(self._whole_plan(), attempt, _MOST_ATTEMPTS)
@@ -193,6 +222,14 @@ class Update:
             self.rescans.append("the data had types or columns that its sample did not show")
         self._plan = plan
         try:
+            self._run_job_on_cache(earlier)
+        except KernelsDiffer as error:
+            self.rescans.append(str(error))
+            self._uses_kernels = False
+            self._run_job_on_cache(earlier)
+
+    def _run_job_on_cache(self, earlier: Manifest | None) -> None:
+        try:
             self._run_job(earlier)
         except SummaryLost:
             # The failure has made the cache forget the partitions, so this reads them.
@@ -211,6 +248,7 @@ class Update:
             self.rescans += _reasons_to_rescan(plan, fits=fit is None)
         with watched() as self.monitor:
             job, monitor = self._job(self.monitor.id), self.monitor
+            monitor.graph_process = self._graph_process
             recalled = RecalledPartitions.of(job, plan, fits=fit is None)
             stages = self._stages(job, self._target(earlier), recalled.tasks(), fits=fit is None)
             how = settings.workers, monitor, settings.on_progress, self.folder
@@ -221,6 +259,9 @@ class Update:
             finally:
                 self.rows_scanned += monitor.rows_scanned
                 sharing.release()
+                if self._graph_process and self._graph_process.is_used:
+                    self._graph_process.close()
+                    self._graph_process = None
         self._cache.clear_unfinished()
         if not monitor.is_detached:
             self._surveys.save_final(self._inputs, plan.scan)
@@ -236,12 +277,19 @@ class Update:
         stages: list[Stage] = []
         for steps in dedups_in((*job.processor.steps, *each) for each in selections):
             stages += dedup_stages(job, steps, tasks)
+        saver, kinds = Saver.of(job, target, plan.views, tasks), kinds_of(plan.schema)
         if fits:
-            stages += fit_stages(job, plan, recalled or tasks)
-            stages.append(save_stage(job, target, plan.views, tasks[0]))
+            stages += [*fit_stages(job, plan, recalled or tasks), saver.draft_stage()]
+        finish = [saver.finish_stage()]
+        if job.uses_kernels and _is_for_kernels(
+            plan.inputs, plan.chains, lambda c: has_kernels(c, c.types(kinds, plan.inputs.loaded))
+        ):
+            before, after = [saver.hand_over_stage()], finish
+        else:
+            before, after = finish, []
         if writes:
-            return stages + write_stages(job, target, tasks, plan.chains)
-        return [*stages, commit_fit_stage(job, target)]
+            return [*stages, *before, *write_stages(job, target, tasks, plan.chains, after)]
+        return [*stages, *before, *after, commit_fit_stage(job, target)]
 
     def _job(self, run_id: str) -> Job:
         plan, keys, by_place = self.plan(), self._reading_keys(), self._inputs.goes_by_place
@@ -258,7 +306,9 @@ class Update:
             # Outputs may share a cache, and each has one writer at a time.
             spill=os.path.join(self._cache.root, f"spill-{digest(self.folder.root)}"),
             surveys=self._surveys,
-            reading_keys=keys,
+            # Nothing that kernels have left may be used once they have proved wrong.
+            reading_keys=keys if self._uses_kernels else [f"{key} graph" for key in keys],
+            uses_kernels=self._uses_kernels,
         )
 
     def _target(self, earlier: Manifest | None) -> Target:
@@ -295,6 +345,13 @@ class Update:
         }
         statistics = self._identity.get("statistics"), bool(self._inputs.recipe.bad_rows.max)
         return digest(self._sources_key, self._reading_keys(), statistics, views)
+
+
+def _is_for_kernels(inputs: Inputs, chains: Sequence[Chain], has: Callable[[Chain], bool]) -> bool:
+    """Whether kernels make all features that have ops, so that the writing needs no graph."""
+    with_ops = [chain for chain in chains if not chain.is_kept]
+    is_one_transform = len(inputs.views) == 1 and not inputs.preprocessing
+    return is_one_transform and bool(with_ops) and all(map(has, with_ops))
 
 
 def refuse_other_recipe(folder: DatasetFolder, ours: dict[str, Any], earlier: Manifest) -> None:

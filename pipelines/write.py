@@ -35,7 +35,7 @@ from shardmill.transforms.feature import Chain
 from shardmill.transforms.rows.steps import key_of
 from shardmill.transforms.sharing import shared
 from shardmill.transforms.statistics.drift import Drift, DriftMeter, total_drift
-from shardmill.transforms.statistics.summarizer import RunningMerge
+from shardmill.transforms.statistics.passes import RunningSummaries
 from shardmill.transforms.transform import FittedTransform
 from shardmill.transforms.variants import Finisher, SharedCopy
 from shardmill.units import count_of
@@ -75,28 +75,34 @@ class Target:
 
 
 def transform_in(folder: DatasetFolder, fit: StoredFit) -> FittedTransform:
-    return shared(fit.key, lambda: FittedTransform(read_staged(folder, fit.file)))
+    return shared(fit.file.sha256, lambda: FittedTransform(read_staged(folder, fit.file)))
 
 
-def stored_form(folder: DatasetFolder, fit: StoredFit) -> FittedTransform | SharedCopy:
+def stored_form(
+    folder: DatasetFolder, fit: StoredFit, uses_kernels: bool = False
+) -> FittedTransform | SharedCopy:
     """What makes the rows that are stored: the features, or one copy for all variants."""
+
+    def loaded(own: StoredFit) -> FittedTransform:
+        transform = transform_in(folder, own)
+        return transform.with_kernels if uses_kernels else transform
+
     fits = {BASE: fit, **fit.variants}
     finishers = {
-        name: Finisher(transform_in(folder, own), own.placement)
-        for name, own in fits.items()
-        if own.placement
+        name: Finisher(loaded(own), own.placement) for name, own in fits.items() if own.placement
     }
-    return SharedCopy(finishers) if finishers else transform_in(folder, fit)
+    return SharedCopy(finishers) if finishers else loaded(fit)
 
 
 def write_stages(
-    job: Job, target: Target, tasks: Sequence[Task], chains: Sequence[Chain]
+    job: Job, target: Target, tasks: Sequence[Task], chains: Sequence[Chain], then: Sequence[Stage]
 ) -> list[Stage]:
-    """They take the fit from the state."""
+    """They take the fit from the state. `then` follows the pass, and may still stop the commit."""
     writer = _TaskWriter(job, target)
     return [
         job.each_task(WRITING, tasks, writer.write, chains),
         Reduce(writer.settle),
+        *then,
         *(
             regroup_stages(target.folder, target.output, "Regrouping")
             if target.output.regroups
@@ -150,7 +156,10 @@ class _TaskWriter:
 
     def _transform(self, fit: StoredFit | None) -> FittedTransform | SharedCopy:
         assert fit is not None
-        return shared(f"{self.job.run_id} rows", lambda: stored_form(self.target.folder, fit))
+        return shared(
+            f"{self.job.run_id} rows",
+            lambda: stored_form(self.target.folder, fit, self.job.uses_kernels),
+        )
 
     def _write(
         self, work: Work, tally: Tally, fit: StoredFit, blank: Receipt
@@ -162,10 +171,11 @@ class _TaskWriter:
             f"{work.task.number:05d}",
         )
         processor = replace(job.processor, transform=(transform := self._transform(fit)))
-        meter, merges = None, dict[str, RunningMerge]()
+        meter, merges = None, RunningSummaries()
         if target.is_frozen:
             meter = shared(
-                f"{job.run_id} drift", lambda: DriftMeter(transform_in(target.folder, fit))
+                f"{job.run_id} drift",
+                lambda: DriftMeter(transform_in(target.folder, fit), job.uses_kernels),
             )
         how = target.output.first_format, transform.output_schema, target.output.shard_size
         series = {s: ShardSeries(target.folder, s, stem, *how) for s in processor.splits_of(source)}

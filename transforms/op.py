@@ -18,6 +18,7 @@ from shardmill.transforms.statistics.summarizer import Summarizer
 from shardmill.transforms.values import form_of
 
 if TYPE_CHECKING:
+    from shardmill.transforms.kernel import ArrowColumn, KernelContext
     from shardmill.transforms.tensorflow.columns import Column
     from shardmill.transforms.tensorflow.context import Context
 
@@ -28,6 +29,8 @@ Takes = Literal["text", "numbers", "anything"]
 
 NOTE = "note:"
 FAULT = "fault:"
+TOKEN = "token"
+"""The column of an op's statistics that has its vocabulary."""
 
 
 @dataclass(frozen=True)
@@ -197,6 +200,21 @@ class GraphOp(Op):
 
     @abc.abstractmethod
     def apply(self, column: "Column", context: "Context") -> "Column": ...
+
+    def arguments(self, given: Given) -> tuple[str, ...]:
+        """The statistics that `apply` takes as tensors, if it looks at no others.
+
+        Features that differ only in those then share one function of the graph.
+        """
+        return ()
+
+    def kernel(self, column: "ArrowColumn", context: "KernelContext") -> "ArrowColumn":
+        """Gives the same bits, notes and faults as `apply`, without TensorFlow."""
+        raise NotImplementedError
+
+    def has_kernel(self, given: Given) -> bool:
+        """For an op that defines `kernel`: whether that takes these values."""
+        return True
 
     def check_input(self, given: Given) -> None:
         for kind in (given.type.kind, *given.others):

@@ -15,9 +15,12 @@ from shardmill.arrow.types import element_type, inner_shape, with_element
 from shardmill.chunks import Fault
 from shardmill.errors import RecipeError, list_names, quote
 from shardmill.transforms.feature import Chain, Known
+from shardmill.transforms.kernel import Kernels, has_kernels
 from shardmill.transforms.op import FAULT, NOTE, ArrowOp, Given, GraphOp, Result
 from shardmill.transforms.stack import stack_exactly
+from shardmill.transforms.tensorflow.calls import ArgumentNames, Call, argument_names, function_name
 from shardmill.transforms.tensorflow.graph import Graph
+from shardmill.transforms.tensorflow.joint_call import JointCall
 
 _MOST_VALUES_ADDED = 1 << 23
 _MOST_SHOWN = 11
@@ -73,12 +76,8 @@ def rows_at_a_time(chains: Iterable[Sequence[Given]]) -> int:
     return max(_MOST_VALUES_ADDED // max(sum(max(own) - own[0] for own in sizes), 1), 1)
 
 
-def trace(
-    chain: Chain,
-    types: Sequence[Given],
-    stop: int | None,
-    graph: Callable[[], Graph],
-    stored_at: int = 0,
+def cuts_of(
+    chain: Chain, types: Sequence[Given], stop: int | None, stored_at: int = 0
 ) -> list[Cut]:
     """Cuts the first `stop` steps, or the whole chain, into stages. One ends at `stored_at`."""
     steps, start, cuts = chain.steps[:stop], 0, list[Cut]()
@@ -88,7 +87,7 @@ def trace(
         if not isinstance(step.op, GraphOp):
             cuts.append((end, None))
         elif end in (len(steps), stored_at) or not isinstance(steps[end].op, GraphOp):
-            name = graph().trace(steps[start:end], types[start:end], kind_after(types, end))
+            name = function_name(steps[start:end], types[start:end], kind_after(types, end))
             cuts.append((end, name))
         else:
             continue
@@ -96,23 +95,34 @@ def trace(
     return cuts
 
 
-def route(
-    chain: Chain, types: Sequence[Given], cuts: Iterable[Cut], graph: Callable[[], Graph]
-) -> Route:
-    stages, start = [], 0
+def calls_of(
+    chain: Chain, types: Sequence[Given], cuts: Iterable[Cut], arguments: ArgumentNames
+) -> list[Call]:
+    """One for each stage. That of a stage outside the graph names no function."""
+    calls, start = [], 0
     for end, function in cuts:
-        steps, kind = chain.steps[start:end], kind_after(types, end)
+        own = (each[start:end] for each in (chain.steps, types))
+        calls.append(Call(function or "", *own, kind_after(types, end), arguments[start:end]))
+        start = end
+    return calls
+
+
+def route(chain: Chain, calls: Iterable[Call], graph: Callable[[Call], Graph] | None) -> Route:
+    """`graph` gives one that has the call's function. Without it the chain runs on kernels."""
+    stages, end = [], 0
+    for call in calls:
+        op, end = call.steps[0].op, end + len(call.steps)
         run: Callable[[Sequence[pa.Array]], Result]
-        if function:
-            run = functools.partial(graph().on_arrow, function, kind=kind)
-        elif isinstance(op := steps[0].op, ArrowOp):
-            run = op.prepare(types[start])
-            run = run if op.is_built_in else functools.partial(_checked, op, run, kind)
+        if call.function and graph:
+            run = functools.partial(graph(call).on_arrow, call)
+        elif call.function:
+            run = Kernels(call.steps, call.types, call.kind)
+        elif isinstance(op, ArrowOp):
+            run = op.prepare(call.types[0])
+            run = run if op.is_built_in else functools.partial(_checked, op, run, call.kind)
         else:
             run = stack_exactly
-        others = tuple(name for step in steps for name in step.others)
-        stages.append(Stage(f"{steps[-1].key} {kind}", others, run, end))
-        start = end
+        stages.append(Stage(f"{call.steps[-1].key} {call.kind}", call.others, run, end))
     return Route(chain.column, tuple(stages), chain.from_columns[1:])
 
 
@@ -140,20 +150,33 @@ def kind_after(types: Sequence[Given], steps: int) -> pa.DataType:
 
 
 def partial_routes(
-    stops: Mapping[str, tuple[Chain, int]], kinds: Mapping[str, pa.DataType], known: Known
+    stops: Mapping[str, tuple[Chain, int]],
+    kinds: Mapping[str, pa.DataType],
+    known: Known,
+    uses_kernels: bool = False,
 ) -> dict[str, Route]:
     """Routes to the values that enter the given steps. TensorFlow loads only if one needs it."""
     graph, routes = functools.cache(Graph), {}
+
+    def traced(call: Call) -> Graph:
+        graph().trace(call)
+        return graph()
+
     for name, (chain, stop) in stops.items():
         types = chain.types(kinds, known)
-        routes[name] = route(chain, types, trace(chain, types, stop, graph), graph)
+        arguments = argument_names(chain.steps[:stop], types)
+        calls = calls_of(chain, types, cuts_of(chain, types, stop), arguments)
+        on_kernels = uses_kernels and has_kernels(chain, types)
+        routes[name] = route(chain, calls, None if on_kernels else traced)
     return routes
 
 
-def run_routes(routes: Mapping[str, Route], batch: pa.RecordBatch) -> Outcome:
-    """A stage that several routes share runs once."""
+def run_routes(
+    routes: Mapping[str, Route], batch: pa.RecordBatch, first_stages: JointCall | None = None
+) -> Outcome:
+    """A stage that several routes share runs once. `first_stages` runs some, by their keys."""
     sources = dict(zip(batch.schema.names, batch.columns, strict=True))
-    outcome, done = Outcome(), dict[str, Result]()
+    outcome, done = Outcome(), first_stages(sources, len(batch)) if first_stages else {}
     for name, own in routes.items():
         column = sources[own.column]
         for stage in own.stages:
@@ -168,6 +191,8 @@ def run_routes(routes: Mapping[str, Route], batch: pa.RecordBatch) -> Outcome:
 def _record(
     outcome: Outcome, name: str, result: Result, own: Route, sources: Mapping[str, pa.Array]
 ) -> None:
+    if not (result.faults or result.tallies):
+        return
     reasons = dict(result.faults)
     for key, counts in result.tallies.items():
         if not counts.any():

@@ -1,97 +1,43 @@
 """A fitted transform: the one object that builds shards and serves, stored as one zip file."""
 
 import functools
-import io
 import itertools
-import os
 import tempfile
 import threading
-import zipfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from shardmill import storage
-from shardmill.arrow.arrays import batch_from_bytes, batch_of, batch_to_bytes
+from shardmill.arrow.arrays import batch_of
 from shardmill.arrow.hashing import digest
-from shardmill.arrow.types import schema_from_text, schema_to_text, type_name
+from shardmill.arrow.types import (
+    element_type,
+    schema_from_text,
+    schema_to_text,
+    type_name,
+    with_element,
+)
 from shardmill.chunks import Fault
-from shardmill.dataset.transform_folder import FROM_TOKENS, GRAPH, extract_graph, vocabulary_asset
+from shardmill.dataset.transform_folder import extract_graph
 from shardmill.errors import DataError, UsageError, quote
 from shardmill.frameworks import tensorflow_text
-from shardmill.options import Record
 from shardmill.transforms import program
 from shardmill.transforms.feature import Chain, Feature, Known, kinds_of, output_schema
-from shardmill.transforms.op import ArrowOp, Given, GraphOp, Op, Statistics
+from shardmill.transforms.kernel import has_kernels
+from shardmill.transforms.op import TOKEN, ArrowOp, Given, GraphOp, Op, Statistics
 from shardmill.transforms.sharing import shared
 from shardmill.transforms.tensorflow import graph as saving
+from shardmill.transforms.tensorflow.calls import Call, argument_names
 from shardmill.transforms.tensorflow.graph import Graph
+from shardmill.transforms.tensorflow.joint_call import JointCall
+from shardmill.transforms.transform_file import Description, StoredFeature, TransformFile, pack
 
-_DESCRIPTION = "transform.json"
-
-
-class StoredFeature(Record):
-    entry: dict[str, Any]
-    """As a recipe spells it."""
-    statistics: tuple[str | None, ...]
-    """For each step, the name of its statistics."""
-    stages: tuple[tuple[int, str | None], ...]
-    refusing: tuple[int, ...] = ()
-    """The ends of the stages that can refuse a row."""
-
-
-class Description(Record):
-    key: str
-    input_schema: str
-    features: dict[str, StoredFeature]
-    statistics: dict[str, dict[str, Any]]
-    """By name, the plain values. A table is in `statistics/NAME.arrow`."""
-
-
-def pack(description: Description, statistics: Mapping[str, Statistics], graph: str) -> bytes:
-    """`graph` is the folder that tf.Transform wrote, which may be empty."""
-    members = {_DESCRIPTION: description.model_dump_json(indent=1).encode()}
-    # An asset is larger than the table that it repeats, and each variant has its own.
-    repeated = {}
-    for name, each in statistics.items():
-        if each.table is not None:
-            members[member := f"statistics/{name}.arrow"] = batch_to_bytes(each.table, "zstd")
-            if _has_text_tokens(each.table):
-                repeated[vocabulary_asset(each.table["token"])] = member.encode()
-    for path in sorted(storage.files_under(graph)):
-        member, data = GRAPH + os.path.relpath(path, graph), storage.read_bytes(path)
-        members[member + FROM_TOKENS * (data in repeated)] = repeated.get(data, data)
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for name, data in members.items():
-            method = (
-                zipfile.ZIP_STORED if name.endswith((".gz", ".arrow")) else zipfile.ZIP_DEFLATED
-            )
-            archive.writestr(zipfile.ZipInfo(name), data, method, compresslevel=1)
-    return buffer.getvalue()
-
-
-def _has_text_tokens(table: pa.RecordBatch) -> bool:
-    if "token" not in table.schema.names or table["token"].null_count:
-        return False
-    return table["token"].type in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
-
-
-class TransformFile:
-    def __init__(self, data: bytes) -> None:
-        self._zip = zipfile.ZipFile(io.BytesIO(data))
-        self.description = Description.model_validate_json(self._zip.read(_DESCRIPTION))
-
-    def statistics(self) -> dict[str, Statistics]:
-        members, found = set(self._zip.namelist()), {}
-        for name, values in self.description.statistics.items():
-            path = f"statistics/{name}.arrow"
-            table = batch_from_bytes(self._zip.read(path)) if path in members else None
-            found[name] = Statistics(values, table)
-        return found
+_MOST_ROWS_OF_A_REQUEST = 256
+_MOST_JOINT_CALLS = 16
+"""One is traced for each choice of features."""
 
 
 @dataclass(frozen=True)
@@ -115,11 +61,36 @@ class Applied:
         notes = {name: own for name, own in notes.items() if own}
         return cls(result.filter(sound) if faults else result, faults, notes)
 
+    def first_difference(self, other: "Applied") -> str | None:
+        """A feature or a column whose bits, notes or faults are not the same in both."""
+        for row in self.faults.keys() | other.faults.keys():
+            if self.faults.get(row) != other.faults.get(row):
+                return (self.faults.get(row) or other.faults[row]).column
+        columns = zip(self.batch.schema.names, self.batch.columns, other.batch.columns, strict=True)
+        for name, ours, theirs in columns:
+            if self.notes.get(name) != other.notes.get(name) or _bits(ours) != _bits(theirs):
+                return name
+        return None
+
+
+def _bits(column: pa.Array) -> pa.Array:
+    """Under which NaN equals NaN, and -0.0 does not equal 0.0."""
+    if not pa.types.is_floating(element := element_type(column.type)):
+        return column
+    return column.view(with_element(column.type, pa.type_for_alias(f"uint{element.bit_width}")))
+
 
 class FittedTransform:
     """It pickles as its archive, and loads its graph on first use."""
 
-    def __init__(self, data: bytes, graph: Graph | None = None) -> None:
+    def __init__(
+        self,
+        data: bytes,
+        graph: Graph | None = None,
+        uses_kernels: bool = False,
+        serves: bool = False,
+    ) -> None:
+        """One that `serves` expects many calls with a few rows each, and prepares for those."""
         self.data = data
         self.archive = TransformFile(data)
         self.key = self.archive.description.key
@@ -128,6 +99,9 @@ class FittedTransform:
         self.chains = {name: Chain.of(name, Feature(**each.entry)) for name, each in stored.items()}
         self._kinds = kinds_of(self.input_schema)
         self._graph = graph
+        self._uses_kernels = uses_kernels
+        self._serves = serves
+        self._for_requests = functools.lru_cache(_MOST_JOINT_CALLS)(self._joined)
         self._routes: dict[str, program.Route] = {}
         self._lock = threading.RLock()
 
@@ -142,40 +116,107 @@ class FittedTransform:
         known: Known,
         stops: Mapping[str, int] | None = None,
     ) -> "FittedTransform":
-        """Builds the graph from finished statistics, and saves it through tf.Transform.
+        """Builds the graph from finished statistics, and saves it through tf.Transform."""
+        draft = cls.draft(chains, schema, known, stops)
+        return shared(draft.key, draft.finished)
+
+    @classmethod
+    def draft(
+        cls,
+        chains: Sequence[Chain],
+        schema: pa.Schema,
+        known: Known,
+        stops: Mapping[str, int] | None = None,
+    ) -> "FittedTransform":
+        """One whose graph is not saved yet, which needs no TensorFlow.
 
         `stops` says after how many steps a feature is stored, if before its last.
         """
-        kinds, graph = kinds_of(schema), functools.cache(Graph)
-        features, statistics, outputs = {}, dict[str, Statistics](), dict[str, saving.GraphOutput]()
+        kinds, features, statistics = kinds_of(schema), {}, dict[str, Statistics]()
         for chain in chains:
             types = chain.types(kinds, known)
-            cuts = program.trace(chain, types, None, graph, (stops or {}).get(chain.name, 0))
+            cuts = program.cuts_of(chain, types, None, (stops or {}).get(chain.name, 0))
             own = [given.statistics for given in types[:-1]]
             statistics |= {each.key: each for each in own if each}
-            names = tuple(each.key if each else None for each in own)
             features[chain.name] = StoredFeature(
                 entry=chain.entry,
-                statistics=names,
-                stages=cuts,
-                refusing=_refusing(chain, cuts, graph),
+                statistics=tuple(each.key if each else None for each in own),
+                stages=tuple(cuts),
+                refusing=tuple(
+                    end
+                    for end, function in cuts
+                    if not function and getattr(chain.steps[end - 1].op, "runs_user_code", True)
+                ),
+                arguments=tuple(argument_names(chain.steps, types)),
+                versions=tuple(step.op.version for step in chain.steps),
             )
-            outputs |= _graph_outputs(chain, types, cuts, kinds)
         description = Description(
             key=key_for(chains, schema, known, stops),
             input_schema=schema_to_text(schema),
             features=features,
             statistics={name: dict(each.values) for name, each in statistics.items()},
         )
+        draft = cls(pack(description, statistics))
+        draft._statistics = statistics
+        return draft
+
+    @property
+    def is_draft(self) -> bool:
+        return bool(self.graph_features) and not self.archive.has_graph
+
+    def finished(self) -> "FittedTransform":
+        """With the graph traced and saved, if it is a draft."""
+        if not self.is_draft:
+            return self
+        description, kinds, graph = self.archive.description, dict(self._kinds), self.graph()
+        features, outputs = dict(description.features), dict[str, saving.GraphOutput]()
+        for name in self.graph_features:
+            own = features[name]
+            refusing = {
+                end for end, function in own.stages if function and graph.can_refuse(function)
+            }
+            features[name] = own.model_copy(
+                update={"refusing": tuple(sorted({*own.refusing, *refusing}))}
+            )
+            outputs |= _graph_outputs(self.chains[name], self.calls(name), kinds)
+        description = description.model_copy(update={"features": features})
         with tempfile.TemporaryDirectory(prefix="shardmill-") as folder:
-            if outputs:
-                saving.save(graph(), outputs, kinds, folder)
-            data = pack(description, statistics, folder)
-        return shared(description.key, lambda: cls(data, graph() if outputs else None))
+            saving.save(graph, outputs, kinds, folder)
+            data = self.archive.with_graph(description, self._statistics, folder)
+        finished = FittedTransform(data, graph)
+        finished._statistics = self._statistics
+        return finished
+
+    @functools.cached_property
+    def graph_features(self) -> list[str]:
+        stored = self.archive.description.features
+        return [name for name, own in stored.items() if any(function for _, function in own.stages)]
+
+    @functools.cached_property
+    def kernel_features(self) -> list[str]:
+        """Those that kernels can make. A kernel is the twin only of its op as that is today."""
+        stored = self.archive.description.features
+        return [
+            name
+            for name, chain in self.chains.items()
+            if stored[name].versions == tuple(step.op.version for step in chain.steps)
+            and has_kernels(chain, self.types(name))
+        ]
+
+    @functools.cached_property
+    def with_kernels(self) -> "FittedTransform":
+        """The same transform, which runs its `kernel_features` without TensorFlow."""
+        twin = FittedTransform(self.data, self._graph, uses_kernels=True)
+        twin._statistics = self._statistics
+        return twin
+
+    @functools.cached_property
+    def _statistics(self) -> dict[str, Statistics]:
+        return self.archive.statistics()
 
     @functools.cached_property
     def known(self) -> dict[str, Statistics]:
-        stored, by_name = self.archive.description.features, self.archive.statistics()
+        stored, by_name = self.archive.description.features, self._statistics
         return {
             step.key: by_name[name]
             for chain in self.chains.values()
@@ -202,6 +243,11 @@ class FittedTransform:
     def types(self, feature: str) -> list[Given]:
         return self.chains[feature].types(self._kinds, self.known)
 
+    def calls(self, feature: str) -> list[Call]:
+        chain, stored = self.chains[feature], self.archive.description.features[feature]
+        arguments = stored.arguments or [()] * len(chain.steps)
+        return program.calls_of(chain, self.types(feature), stored.stages, arguments)
+
     def check_columns(self, schema: pa.Schema) -> None:
         found = kinds_of(schema)
         for name in (name for chain in self.chains.values() for name in chain.columns):
@@ -215,12 +261,31 @@ class FittedTransform:
     def apply(self, batch: pa.RecordBatch, features: Iterable[str] | None = None) -> Applied:
         """The batch needs only the columns that the features read, with the fitted types."""
         names = self.chains if features is None else features
-        outcome = program.run_routes({name: self.route(name) for name in names}, batch)
-        return Applied.of(outcome, batch.num_rows)
+        is_request = self._serves and 0 < len(batch) <= _MOST_ROWS_OF_A_REQUEST
+        routes, joint = (
+            self._for_requests(tuple(names)) if is_request else (self._routes_of(names), None)
+        )
+        return Applied.of(program.run_routes(routes, batch, joint), batch.num_rows)
+
+    def _routes_of(self, names: Iterable[str]) -> dict[str, program.Route]:
+        return {name: self.route(name) for name in names}
+
+    def _joined(self, names: tuple[str, ...]) -> tuple[dict[str, program.Route], JointCall | None]:
+        routes, calls = self._routes_of(names), {}
+        for name, route in routes.items():
+            if route.stages and (call := self.calls(name)[0]).function:
+                calls[route.stages[0].key] = route.column, call
+        return routes, JointCall(self.graph(), calls) if calls else None
 
     def graph(self) -> Graph:
         with self._lock:
-            if self._graph is None:
+            if self._graph is None and self.is_draft:
+                graph = Graph()
+                for call in (call for name in self.chains for call in self.calls(name)):
+                    if call.function:
+                        graph.trace(call)
+                self._graph = graph
+            elif self._graph is None:
                 # The tables read their files from here for as long as the graph is saved again.
                 self._folder = tempfile.TemporaryDirectory(prefix="shardmill-")
                 extract_graph(self.data, self._folder.name)
@@ -232,9 +297,11 @@ class FittedTransform:
     def route(self, name: str) -> program.Route:
         with self._lock:
             if name not in self._routes:
-                cuts = self.archive.description.features[name].stages
-                chain = self.chains[name]
-                self._routes[name] = program.route(chain, self.types(name), cuts, self.graph)
+                own = self.chains[name], self.calls(name)
+                on_kernels = self._uses_kernels and name in self.kernel_features
+                self._routes[name] = program.route(
+                    *own, None if on_kernels else lambda _: self.graph()
+                )
             return self._routes[name]
 
 
@@ -256,37 +323,26 @@ def _unpickle(key: str, data: bytes) -> FittedTransform:
     return shared(key, lambda: FittedTransform(data))
 
 
-def _refusing(chain: Chain, cuts: Sequence[program.Cut], graph: Callable[[], Graph]) -> list[int]:
-    def can_refuse(end: int, function: str | None) -> bool:
-        op = chain.steps[end - 1].op
-        return graph().can_refuse(function) if function else getattr(op, "runs_user_code", True)
-
-    return [end for end, function in cuts if can_refuse(end, function)]
-
-
 def _graph_outputs(
-    chain: Chain, types: Sequence[Given], cuts: Sequence[program.Cut], kinds: dict[str, pa.DataType]
+    chain: Chain, calls: Sequence[Call], kinds: dict[str, pa.DataType]
 ) -> Mapping[str, saving.GraphOutput]:
     """A feature that is all graph is one output. Any other gives each run of graph ops' own.
 
     The input of such a run is named after the feature and the number of steps before it, and is
     added to `kinds`.
     """
-    outputs, start = {}, 0
-    for is_graph, run in itertools.groupby(cuts, lambda cut: cut[1] is not None):
-        calls, first = [], start
-        for end, function in run:
-            calls.append(
-                (str(function), tuple(n for step in chain.steps[start:end] for n in step.others))
-            )
-            start = end
+    outputs, end = {}, 0
+    for is_graph, group in itertools.groupby(calls, lambda call: bool(call.function)):
+        run = list(group)
+        types = [given for call in run for given in call.types]
+        start, end = end, end + len(types)
         if is_graph:
-            source = f"{chain.name}@{first}" if first else chain.column
-            kinds.setdefault(source, program.carried(types[first].type.kind))
-            tables = [given.statistics.table for given in types[first:start] if given.statistics]
-            tokens = [t["token"] for t in tables if t is not None and "token" in t.schema.names]
-            name = chain.name if start == len(chain.steps) else f"{chain.name}@{start}"
-            outputs[name] = saving.GraphOutput(source, tuple(calls), tokens[-1] if tokens else None)
+            source = f"{chain.name}@{start}" if start else chain.column
+            kinds.setdefault(source, program.carried(types[0].type.kind))
+            tables = [given.statistics.table for given in types if given.statistics]
+            tokens = [t[TOKEN] for t in tables if t is not None and TOKEN in t.schema.names]
+            name = chain.name if end == len(chain.steps) else f"{chain.name}@{end}"
+            outputs[name] = saving.GraphOutput(source, run, tokens[-1] if tokens else None)
     return outputs
 
 

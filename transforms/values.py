@@ -28,12 +28,16 @@ Form = Literal["string", "int64", "float64"]
 NULL_TEXT = b"\xff<null>"
 """It is not UTF-8, so no text equals it."""
 NULL_INTEGER = -(1 << 63)
+_FORM_TYPES = (pa.int64(), pa.float64(), pa.large_binary())
 
 
 STANDS_FOR_NULL = (
     "holds the value that stands for null inside a transform\n"
     "If such numbers are categories, declare the column as string under columns"
 )
+
+
+NULL_LISTS = "null lists became empty"
 
 
 def form_of(kind: pa.DataType) -> Form | None:
@@ -51,6 +55,8 @@ def form_of(kind: pa.DataType) -> Form | None:
 def to_form(values: pa.Array) -> pa.Array:
     """Converts plain values and keeps their nulls. A uint64 keeps its bits."""
     form = form_of(values.type)
+    if values.type in _FORM_TYPES:
+        return values
     if form == "string":
         return values.cast(pa.large_binary())
     if pa.types.is_temporal(values.type):
@@ -83,6 +89,8 @@ def has_stand_in(column: pa.Array) -> Mask:
     kind = element_type(column.type)
     if not (is_bytes(kind) or (form_of(kind) == "int64" and kind.bit_width == 64)):
         return np.zeros(len(column), bool)
+    if column.type == pa.int64() and not column.null_count:
+        return column.to_numpy() == NULL_INTEGER
     stand_in = pa.scalar(NULL_TEXT, pa.large_binary()) if is_bytes(kind) else NULL_INTEGER
     return rows_where(column, lambda values: pc.equal(to_form(values), stand_in))
 
@@ -116,7 +124,9 @@ def as_numbers(column: pa.Array, per_element: bool) -> Array:
     size = math.prod(inner_shape(column.type)) if per_element else 1
     values = innermost(column)
     values = to_form(values) if pa.types.is_temporal(values.type) else values
-    numbers = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    if values.type not in _FORM_TYPES:
+        values = values.cast(pa.float64(), safe=False)
+    numbers = values.to_numpy(zero_copy_only=False).astype(np.float64, copy=False)
     return numbers.reshape(-1, max(size, 1))
 
 

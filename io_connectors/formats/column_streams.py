@@ -11,7 +11,7 @@ where a row may hold several such values, the array `NAME/sizes` has the size of
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -46,6 +46,7 @@ WireType = Literal["int64", "float32", "float64", "bytes"]
 
 T = TypeVar("T")
 _INT64 = np.dtype("<i8")
+_WIRE_TYPES = (pa.int64(), pa.float32(), pa.float64(), pa.large_binary())
 
 
 def cached_by_schema(function: Callable[[pa.Schema], T]) -> Callable[[pa.Schema], T]:
@@ -101,6 +102,8 @@ def wire_type_of(kind: pa.DataType) -> WireType | None:
 def to_wire_type(array: pa.Array) -> pa.Array:
     """Converts values. A null becomes 0, NaN or empty, so that a tensor keeps its shape."""
     kind, wire_type = array.type, wire_type_of(array.type)
+    if not array.null_count and kind in _WIRE_TYPES:
+        return array
     if wire_type == "int64":
         return _filled(array.view(_storage(kind)).cast(pa.int64(), safe=False), 0)
     if wire_type == "bytes":
@@ -113,6 +116,8 @@ def to_native(array: pa.Array) -> pa.Array:
     """Like `to_wire_type`, but a number keeps its width, and a null among numbers is always 0."""
     if wire_type_of(array.type) == "bytes":
         return to_wire_type(array)
+    if pa.types.is_integer(array.type):
+        return _filled(array, 0)
     zero = pa.array(np.zeros(1, dtype_of(array.type)))[0]
     return _filled(array.view(zero.type), zero)
 
@@ -188,9 +193,10 @@ def shred(
     name: str, column: pa.Array, convert: Callable[[pa.Array], pa.Array] = to_wire_type
 ) -> dict[str, ColumnStream]:
     present = ~null_mask(column)
+    rows = offsets_of(present) if column.null_count else np.arange(len(column) + 1)
     column = column.drop_null() if column.null_count else column
-    streams = _TypeNode(name, 0, column.type).shred(column, offsets_of(present), present)
-    return {path: replace(each, values=convert(each.values)) for path, each in streams}
+    streams = _TypeNode(name, 0, column.type).shred(column, rows, present)
+    return {path: ColumnStream(convert(s.values), s.offsets, s.present) for path, s in streams}
 
 
 def assemble(

@@ -10,7 +10,7 @@ from shardmill import storage
 from shardmill.arrow.arrays import pack_tensors, unpack_bytes
 from shardmill.errors import UsageError, quote
 from shardmill.io_connectors.formats.tfrecord import framing
-from shardmill.io_connectors.formats.tfrecord.examples import encode_examples
+from shardmill.io_connectors.formats.tfrecord.examples import encode_examples, encode_records
 from shardmill.io_connectors.savers import saver
 from shardmill.io_connectors.savers.binary import as_numpy
 from shardmill.io_connectors.savers.saver import FileSaver, PathLike
@@ -39,7 +39,7 @@ class TFRecordSaver(FileSaver):
     def save_batch(self, rows: pa.RecordBatch | pa.Table) -> None:
         """Adds a `tf.train.Example` for each row, far faster than `save` would."""
         for batch in filter(len, rows.to_batches() if isinstance(rows, pa.Table) else [rows]):
-            self._append(unpack_bytes(framing.frame(encode_examples(batch)))[0].data)
+            self._append(unpack_bytes(encode_records(batch))[0].data)
 
     def _as_row(self, features: Mapping[str, Any]) -> pa.RecordBatch:
         columns = {}

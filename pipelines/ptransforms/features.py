@@ -78,7 +78,7 @@ def _summarize(fit_pass: FitPass, batch: pa.RecordBatch, state: State, spill: Sp
     learnt = [each.key for each in known.values()], fit_pass.screen_key(known)
     key = digest([need.key for need in needs], schema.names, str(schema.types), learnt)
     summarizer = shared(key, lambda: PassSummarizer(Processor(schema), schema, fit_pass, known))
-    for name, summary in summarizer.summarize(Chunk.of(batch)).items():
+    for name, summary in summarizer.summarize([Chunk.of(batch)]).items():
         # Batches come in no order, so a summary's content gives it its group.
         group = xxhash.xxh32_intdigest(batch_to_bytes(summary)) % GROUP_SIZE
         spill_summaries(needs, {name: summary}, group, spill)

@@ -15,6 +15,7 @@ from shardmill import errors, storage
 from shardmill.chunks import Counts
 from shardmill.errors import ShardmillError, StorageError
 from shardmill.io_connectors.scan import SummaryLost, TypesWidened, survey_from_json, survey_to_json
+from shardmill.pipelines.job import KernelsDiffer
 from shardmill.pipelines.progress import is_watched, monitor_of
 
 _NAMESPACE = "shardmill"
@@ -40,7 +41,9 @@ def rows_scanned_by(result: Any) -> int:
 
 
 def _kinds() -> dict[str, Any]:
-    return vars(errors) | {"TypesWidened": TypesWidened, "SummaryLost": SummaryLost}
+    return vars(errors) | {
+        each.__name__: each for each in (TypesWidened, SummaryLost, KernelsDiffer)
+    }
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from shardmill.pipelines.runners.options import Runner
 from shardmill.pipelines.update import Settings, refuse_other_recipe
 from shardmill.recipe.model import Recipe, stored_identity
 from shardmill.transforms.feature import chains_of, kinds_of
-from shardmill.transforms.transform import TransformFile
+from shardmill.transforms.transform_file import TransformFile
 
 
 def check_stream(recipe: Recipe, settings: Settings, runner: Runner) -> None:

@@ -29,7 +29,6 @@ from shardmill.io_connectors.files.source import FilePartition
 from shardmill.io_connectors.files.splits import rows_of
 from shardmill.io_connectors.sources.watch.source import Watch
 from shardmill.io_connectors.unbounded_source import Assignment, Positions, Subscription
-from shardmill.pipelines.fit import stage_transforms
 from shardmill.pipelines.inputs import Inputs
 from shardmill.pipelines.plan import Plan
 from shardmill.pipelines.progress import Monitor, watched
@@ -37,6 +36,7 @@ from shardmill.pipelines.result import BuildResult
 from shardmill.pipelines.runners.dependencies import dependencies_of
 from shardmill.pipelines.runners.launcher import Launcher
 from shardmill.pipelines.runners.options import Runner
+from shardmill.pipelines.saving import finish_drafts, stage_drafts
 from shardmill.pipelines.stages import BeamOnly, Map, Stage, State
 from shardmill.pipelines.stream.checks import check_stream, refuse_other_stream, refuse_unfitted
 from shardmill.pipelines.stream.columns import plan_for, wait_for_columns
@@ -122,7 +122,7 @@ def _start_without_rows(
         else:
             no_rows = functools.partial(pa.RecordBatch.from_pylist, [], plan.schema)
             given = plan.views, plan.schema, plan.inputs.loaded
-            fit = stage_transforms(folder, output.format, *given, no_rows)
+            fit = finish_drafts(folder, stage_drafts(folder, output.format, *given, no_rows))
         identity = earlier.recipe if earlier else recipe.bounded().identity()
         stored = stored_form(folder, fit).output_schema
         writer = DatasetWriter(folder, output.format, stored, recipe.split_names)

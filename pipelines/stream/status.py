@@ -10,7 +10,7 @@ from shardmill.chunks import Counts
 from shardmill.io_connectors.unbounded_source import Feed
 from shardmill.pipelines.progress import Monitor
 from shardmill.transforms.statistics.drift import Drift, DriftMeter
-from shardmill.transforms.statistics.summarizer import RunningMerge
+from shardmill.transforms.statistics.passes import RunningSummaries
 from shardmill.transforms.transform import FittedTransform
 
 _RATE_SECONDS = 10
@@ -22,7 +22,7 @@ class StreamStatus:
     def __init__(self, monitor: Monitor, transform: FittedTransform) -> None:
         self._monitor = monitor
         self._meter = DriftMeter(transform)
-        self._merges: dict[str, RunningMerge] = {}
+        self._merges = RunningSummaries()
         self._drift: Drift = {}
         self._recent: collections.deque[tuple[float, int]] = collections.deque()
         self._rejected = 0
@@ -42,7 +42,7 @@ class StreamStatus:
 
     def take_drift(self) -> Drift:
         """Of a sample of the rows since it was last taken."""
-        self._merges = {}
+        self._merges = RunningSummaries()
         return self._drift
 
     def show(self, feeds: Collection[Feed], trouble: str | None = None) -> None:

@@ -18,9 +18,9 @@ from shardmill.errors import DataError, UsageError
 from shardmill.io_connectors.output import Output
 from shardmill.loader.dataset import Dataset
 from shardmill.loader.stored import Stored
-from shardmill.pipelines.fit import encoded_size
 from shardmill.pipelines.plan import Plan
 from shardmill.pipelines.sample import take_spread_sample
+from shardmill.pipelines.saving import encoded_size
 from shardmill.recipe.variants import BASE
 from shardmill.threads import usable_cores
 from shardmill.transforms.feature import Chain, Known, kinds_of

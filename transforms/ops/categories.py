@@ -11,18 +11,30 @@ from shardmill.arrow.arrays import Mask
 from shardmill.arrow.padding import NO_CLASS
 from shardmill.frameworks import Tensor, tf
 from shardmill.options import Count, PositiveCount
-from shardmill.transforms.op import UNKNOWN_SIZE, Given, GraphOp, Statistics, Takes, ValueType
+from shardmill.transforms.kernel import ArrowColumn, KernelContext
+from shardmill.transforms.op import (
+    TOKEN,
+    UNKNOWN_SIZE,
+    Given,
+    GraphOp,
+    Statistics,
+    Takes,
+    ValueType,
+)
 from shardmill.transforms.ops.files import read_tokens
 from shardmill.transforms.statistics.counts import ValueCounts, commonest, total_count
 from shardmill.transforms.statistics.summarizer import Summarizer
 from shardmill.transforms.tensorflow.columns import Column
-from shardmill.transforms.tensorflow.context import Context
-from shardmill.transforms.values import as_keys, from_form, rows_where, to_form
+from shardmill.transforms.tensorflow.context import Context, key_tensor
+from shardmill.transforms.values import as_keys, form_of, from_form, rows_where, to_form
 
 PADDING, UNKNOWN = "<pad>", "<unk>"
 PADDING_ID = 0
 FIRST_TOKEN_ID = 2
 
+_MOST_TOKENS_AS_ARGUMENT = 2048
+"""The graph hashes these in each call, which for so few costs less than a lookup table does."""
+_UNKNOWN_VALUES, _NULL_VALUES = "values were unknown", "null values became 0"
 _PADDING_TOKENS = frozenset({PADDING, "[pad]", "<|pad|>", "<|padding|>"})
 
 
@@ -39,6 +51,16 @@ class CategoryOp(GraphOp):
         if pa.types.is_decimal(given.type.element):
             advice = "Declare the column as string or int64 under columns."
             raise self.refusal("text, integers, floats or dates", given, advice)
+
+    def arguments(self, given: Given) -> tuple[str, ...]:
+        assert given.statistics is not None
+        tokens = given.statistics[TOKEN]
+        # A column that has shown only nulls travels as text, whatever its tokens are.
+        is_alike = form_of(tokens.type) == form_of(given.type.kind)
+        return (TOKEN,) if is_alike and len(tokens) <= _MOST_TOKENS_AS_ARGUMENT else ()
+
+    def has_kernel(self, given: Given) -> bool:
+        return form_of(given.type.kind) != "float64"
 
 
 class Vocabulary(CategoryOp):
@@ -106,16 +128,32 @@ class Vocabulary(CategoryOp):
             "fitted_unknown_rate": 1 - statistics["coverage"],
         }
 
+    def arguments(self, given: Given) -> tuple[str, ...]:
+        return () if self.oov_buckets else super().arguments(given)
+
     def apply(self, column: Column, context: Context) -> Column:
-        tokens = to_form(context.statistics["token"])
-        positions, nulls = context.positions(column, tokens), column.nulls()
+        positions, nulls = context.token_positions(column), column.nulls()
         ids = positions + FIRST_TOKEN_ID
         if self.oov_buckets:
-            buckets = hash_buckets(column.values, self.oov_buckets)
-            ids = tf.where(positions < 0, buckets + (FIRST_TOKEN_ID + len(tokens)), ids)
-        context.note(column, (positions < 0) & ~nulls, "values were unknown")
-        context.note(column, nulls, "null values became 0")
+            first = FIRST_TOKEN_ID + len(context.statistics[TOKEN])
+            ids = tf.where(
+                positions < 0, hash_buckets(column.values, self.oov_buckets) + first, ids
+            )
+        context.note(column, (positions < 0) & ~nulls, _UNKNOWN_VALUES)
+        context.note(column, nulls, _NULL_VALUES)
         return column.holding(tf.where(nulls, tf.constant(PADDING_ID, tf.int64), ids))
+
+    def has_kernel(self, given: Given) -> bool:
+        return not self.oov_buckets and super().has_kernel(given)
+
+    def kernel(self, column: ArrowColumn, context: KernelContext) -> ArrowColumn:
+        ids = context.token_positions(column)
+        ids += FIRST_TOKEN_ID
+        if column.values.null_count:
+            context.note(column, nulls := column.nulls(), _NULL_VALUES)
+            ids[nulls] = PADDING_ID
+        context.note(column, ids == FIRST_TOKEN_ID - 1, _UNKNOWN_VALUES)
+        return column.holding(ids)
 
 
 _NULL_CLASS = "is not a class\nLeave out such rows with a filter under rows"
@@ -151,9 +189,15 @@ class Label(CategoryOp):
         return Statistics({"first_id": 0, "classes": len(classes)}, _token_table(classes, given))
 
     def apply(self, column: Column, context: Context) -> Column:
-        positions = context.positions(column, to_form(context.statistics["token"]))
+        positions = context.token_positions(column)
         context.refuse(column, column.nulls(), _NULL_CLASS)
         context.refuse(column, (positions < 0) & ~column.nulls(), _UNSEEN_CLASS)
+        return column.holding(positions)
+
+    def kernel(self, column: ArrowColumn, context: KernelContext) -> ArrowColumn:
+        positions, nulls = context.token_positions(column), column.nulls()
+        context.refuse(column, nulls, _NULL_CLASS)
+        context.refuse(column, (positions < 0) & ~nulls, _UNSEEN_CLASS)
         return column.holding(positions)
 
     def refusals(self, columns: Sequence[pa.Array], given: Given) -> Mapping[str, Mask]:
@@ -168,8 +212,7 @@ class Label(CategoryOp):
 
 def hash_buckets(values: Tensor, buckets: int) -> Tensor:
     """FarmHash's fingerprint of each value's text, which no release of TensorFlow changes."""
-    if values.dtype.is_floating:
-        values = tf.bitcast(tf.where(values == 0, tf.zeros_like(values), values), tf.int64)
+    values = key_tensor(values)
     text = values if values.dtype == tf.string else tf.strings.as_string(values)
     return tf.strings.to_hash_bucket_fast(text, buckets)
 

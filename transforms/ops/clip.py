@@ -66,6 +66,9 @@ class Clip(GraphOp):
         bounds = element_quantiles(summary, given, self.per_element, list(self.fractions.values()))
         return by_element(dict(zip(self.fractions, bounds, strict=True)))
 
+    def arguments(self, given: Given) -> tuple[str, ...]:
+        return tuple(self.fractions)
+
     def apply(self, column: Column, context: Context) -> Column:
         values, present = column.values, ~column.nulls()
         if pa.types.is_floating(self.result(context.given).element):
@@ -73,7 +76,7 @@ class Clip(GraphOp):
             values = context.numbers(column)
         for end, is_beyond in (("min", tf.less), ("max", tf.greater)):
             if end in self.fractions:
-                bound = context.by_element(context.statistics[end])
+                bound = context.by_element(end)
             elif (fixed := getattr(self, end)) is not None:
                 bound = tf.constant(np.array(fixed, values.dtype.as_numpy_dtype))
             else:

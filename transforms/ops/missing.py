@@ -93,11 +93,14 @@ class FillMissing(GraphOp):
         refuse_empty_elements(summary["count"].to_numpy())
         return by_element({"value": summary["mean"]})
 
+    def arguments(self, given: Given) -> tuple[str, ...]:
+        return ("value",) if self.needs() else ()
+
     def apply(self, column: Column, context: Context) -> Column:
         element, missing = self.result(context.given).element, column.nulls()
         context.note(column, missing, "null or NaN values were filled in")
         if self.needs():
-            filler = context.by_element(context.statistics["value"])
+            filler = context.by_element("value")
         else:
             filler = tf.constant(self._filler(element, context), form_of(element))
         if form_of(element) == form_of(context.given.type.kind):

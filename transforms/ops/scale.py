@@ -2,25 +2,32 @@
 
 import abc
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardmill import kernels
 from shardmill.arrow.arrays import Array, Mask
 from shardmill.arrow.types import inner_shape, type_name
 from shardmill.errors import RecipeError
 from shardmill.frameworks import Tensor, tf
+from shardmill.kernels.logarithm import EXPONENT_SHIFT, ROOT_OF_A_HALF, log1p_of_parts
+from shardmill.transforms.kernel import ArrowColumn, KernelContext
 from shardmill.transforms.op import Given, GraphOp, Statistics, ValueType
 from shardmill.transforms.ops.elements import by_element, element_quantiles, refuse_empty_elements
 from shardmill.transforms.statistics.moments import COLUMNS, KeyedMoments, Moments, with_overall
 from shardmill.transforms.statistics.quantiles import Quantiles
 from shardmill.transforms.statistics.summarizer import Summarizer
 from shardmill.transforms.tensorflow.columns import Column
-from shardmill.transforms.tensorflow.context import Context, same_at_any_position, too_large_for
+from shardmill.transforms.tensorflow.context import Context, too_large_for
 from shardmill.transforms.values import rows_where, to_form
+
+_TOO_LOW = "gives log1p a value of -1 or less\nPut clip before it, or take log1p out"
+_AVERAGED = "null or NaN values became the average"
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 class FloatOp(GraphOp):
@@ -34,32 +41,64 @@ class FloatOp(GraphOp):
         return given.type.holding(pa.float32())
 
 
+class Log1p(FloatOp):
+    """The natural logarithm of 1 + x. Null gives NaN, and -1 or less makes a bad row."""
+
+    name = "log1p"
+    version = 2
+
+    def apply(self, column: Column, context: Context) -> Column:
+        numbers = context.numbers(column)
+        context.refuse(column, too_low := numbers <= -1, _TOO_LOW)
+        total = numbers + 1.0
+        bits = tf.bitcast(total, tf.int64)
+        exponent = tf.bitwise.right_shift(bits - ROOT_OF_A_HALF, EXPONENT_SHIFT)
+        fraction = tf.bitcast(bits - exponent * (1 << EXPONENT_SHIFT), tf.float64)
+        results = log1p_of_parts(numbers, total, tf.cast(exponent, tf.float64), fraction)
+        results = tf.where((total != 1.0) & (total < np.inf), results, numbers)
+        return column.holding(tf.where(too_low, np.float64("nan"), results))
+
+    def kernel(self, column: ArrowColumn, context: KernelContext) -> ArrowColumn:
+        numbers = column.numbers()
+        context.refuse(column, numbers <= -1, _TOO_LOW)
+        return column.holding(kernels.numbers.log1p(numbers))
+
+
 class Scaling(FloatOp):
+    """Gives (x - origin) / unit, or 0 with no spread. Null and NaN count as the average."""
+
+    uses: ClassVar[tuple[str, ...]]
+    """The statistics that `terms` looks at."""
+
+    @abc.abstractmethod
+    def terms(self, statistic: Callable[[str], Any], where: Any) -> tuple[Any, Any, Any]:
+        """The origin, half of the unit, and the average, as arrays or as tensors.
+
+        Half, because the distance between two float64 values may not fit into one.
+        """
+
     def refusals(self, columns: Sequence[pa.Array], given: Given) -> Mapping[str, Mask]:
         if not pa.types.is_floating(given.type.element):
             return {}
         infinite = rows_where(columns[0], lambda values: pc.is_inf(to_form(values)))
         return {too_large_for(self.name): infinite}
 
-
-class Log1p(FloatOp):
-    """The natural logarithm of 1 + x. Null gives NaN, and -1 or less makes a bad row."""
-
-    name = "log1p"
-    version = 1
+    def arguments(self, given: Given) -> tuple[str, ...]:
+        return () if given.others else self.uses
 
     def apply(self, column: Column, context: Context) -> Column:
-        numbers = context.numbers(column)
-        too_low = numbers <= -1
-        advice = "Put clip before it, or take log1p out"
-        context.refuse(column, too_low, f"gives log1p a value of -1 or less\n{advice}")
-        numbers = tf.where(too_low, np.float64("nan"), numbers)
-        return column.holding(same_at_any_position(tf.math.log1p, numbers))
+        return scale(column, context, *self.terms(context.by_element, tf.where))
+
+    def kernel(self, column: ArrowColumn, context: KernelContext) -> ArrowColumn:
+        numbers, terms = column.numbers(), self.terms(context.statistics.__getitem__, np.where)
+        scaled = kernels.numbers.scaled(numbers, *map(float, terms))
+        context.note(column, np.isnan(numbers), _AVERAGED)
+        too_large = np.isinf(numbers) | (np.abs(scaled) > _LARGEST_FLOAT32)
+        context.refuse(column, too_large, too_large_for(self.name))
+        return column.holding(scaled)
 
 
 class MomentScaling(Scaling):
-    """Gives (x - origin) / unit, or 0 with no spread. Null and NaN count as the mean."""
-
     version = 1
 
     per_element: bool = True
@@ -69,10 +108,6 @@ class MomentScaling(Scaling):
 
     A key that is null or was not seen gets those of all rows.
     """
-
-    @abc.abstractmethod
-    def origin_and_half_unit(self, moments: Mapping[str, Array]) -> tuple[Array, Array]:
-        """Half, because the distance between two float64 values may not fit into one."""
 
     def other_columns(self) -> tuple[str, ...]:
         return () if self.by is None else (self.by,)
@@ -112,10 +147,9 @@ class MomentScaling(Scaling):
         return {"values": int(counts.sum()), **averages}
 
     def apply(self, column: Column, context: Context) -> Column:
-        moments = {name: np.asarray(context.statistics[name]) for name in COLUMNS}
-        found = (*self.origin_and_half_unit(moments), moments["mean"])
         if self.by is None:
-            return scale(column, context, *map(context.by_element, found))
+            return super().apply(column, context)
+        found = self.terms(lambda name: np.asarray(context.statistics[name]), np.where)
         return scale(column, context, *self._by_key(column, context, found))
 
     def _by_key(self, column: Column, context: Context, found: tuple[Array, ...]) -> list[Any]:
@@ -136,18 +170,21 @@ class ZScore(MomentScaling):
     """Subtracts the mean and divides by the population's standard deviation."""
 
     name = "z_score"
+    uses = ("mean", "std")
 
-    def origin_and_half_unit(self, moments: Mapping[str, Array]) -> tuple[Array, Array]:
-        return moments["mean"], moments["std"] / 2
+    def terms(self, statistic: Callable[[str], Any], where: Any) -> tuple[Any, Any, Any]:
+        return statistic("mean"), statistic("std") / 2, statistic("mean")
 
 
 class MinMax(MomentScaling):
     """Maps the smallest value to 0 and the largest to 1. New values may fall outside."""
 
     name = "min_max"
+    uses = ("min", "max", "mean")
 
-    def origin_and_half_unit(self, moments: Mapping[str, Array]) -> tuple[Array, Array]:
-        return moments["min"], moments["max"] / 2 - moments["min"] / 2
+    def terms(self, statistic: Callable[[str], Any], where: Any) -> tuple[Any, Any, Any]:
+        low, high, mean = map(statistic, self.uses)
+        return low, high / 2 - low / 2, mean
 
 
 class RobustScale(Scaling):
@@ -157,6 +194,7 @@ class RobustScale(Scaling):
     """
 
     name = "robust_scale"
+    uses = ("q1", "median", "q3")
     version = 1
 
     per_element: bool = True
@@ -167,12 +205,11 @@ class RobustScale(Scaling):
 
     def fit(self, summary: pa.RecordBatch, given: Given) -> Statistics:
         found = element_quantiles(summary, given, self.per_element, [0.25, 0.5, 0.75])
-        return by_element(dict(zip(("q1", "median", "q3"), found, strict=True)))
+        return by_element(dict(zip(self.uses, found, strict=True)))
 
-    def apply(self, column: Column, context: Context) -> Column:
-        q1, median, q3 = (np.asarray(context.statistics[name]) for name in ("q1", "median", "q3"))
-        half_unit = np.where(q1 < q3, q3 / 2 - q1 / 2, 0.5)
-        return scale(column, context, *map(context.by_element, (median, half_unit, median)))
+    def terms(self, statistic: Callable[[str], Any], where: Any) -> tuple[Any, Any, Any]:
+        q1, median, q3 = map(statistic, self.uses)
+        return median, where(q1 < q3, q3 / 2 - q1 / 2, np.float64(0.5)), median
 
 
 def scale(
@@ -180,7 +217,7 @@ def scale(
 ) -> Column:
     numbers = context.numbers(column)
     missing = tf.math.is_nan(numbers)
-    context.note(column, missing, "null or NaN values became the average")
+    context.note(column, missing, _AVERAGED)
     usable = tf.where(missing, average, numbers)
     scaled = tf.math.divide_no_nan(usable * 0.5 - origin * 0.5, half_unit)
     context.refuse_infinite(column, numbers, scaled)

@@ -7,9 +7,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import model_validator
 
+from shardmill import kernels
 from shardmill.arrow.types import is_bytes, is_text
 from shardmill.errors import RecipeError
 from shardmill.frameworks import Tensor, tf
+from shardmill.transforms.kernel import ArrowColumn, KernelContext
 from shardmill.transforms.op import Given, GraphOp, Takes, ValueType
 from shardmill.transforms.regex import Pattern, for_re2
 from shardmill.transforms.tensorflow import text
@@ -31,6 +33,9 @@ class Lowercase(TextOp):
 
     def apply(self, column: Column, context: Context) -> Column:
         return column.holding(text.lower(column))
+
+    def kernel(self, column: ArrowColumn, context: KernelContext) -> ArrowColumn:
+        return column.holding(kernels.text.lower(column.values))
 
 
 class Trim(TextOp):
@@ -95,6 +100,7 @@ def _replace(column: Column, pattern: str, replacement: str) -> Column:
 
 # Neither occurs in UTF-8.
 _CUT, _MATCH = b"\xff", b"\xfe"
+_NULL_TEXTS = "null values became empty lists"
 
 
 class SplittingOp(GraphOp):
@@ -109,7 +115,7 @@ class SplittingOp(GraphOp):
 
     def apply(self, column: Column, context: Context) -> Column:
         column = column.as_lists()
-        context.note(column, column.nulls(), "null values became empty lists")
+        context.note(column, column.nulls(), _NULL_TEXTS)
         pieces, starts = self.split(text.without_nulls(column), context)
         return Column(pieces, (*column.splits, starts))
 
@@ -121,6 +127,11 @@ class Words(SplittingOp):
 
     def split(self, strings: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         return text.split_words(strings)
+
+    def kernel(self, column: ArrowColumn, context: KernelContext) -> ArrowColumn:
+        context.note(column, column.nulls(), _NULL_TEXTS)
+        words, starts = kernels.text.split_words(column.values)
+        return ArrowColumn(words, (*column.splits, starts))
 
 
 class Characters(SplittingOp):

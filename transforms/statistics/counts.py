@@ -7,12 +7,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from shardmill.arrow.arrays import Ints, offsets_of, unpack_bytes, unpack_lists
-from shardmill.arrow.hashing import mix
-from shardmill.transforms.statistics.summarizer import Summarizer
+from shardmill import kernels
+from shardmill.arrow.arrays import innermost, unpack_lists
+from shardmill.arrow.types import is_text
+from shardmill.transforms.statistics.summarizer import RunningMerge, Summarizer
 from shardmill.transforms.values import as_keys
 
-_BYTE_HASHES = (mix(np.arange(1, 257, dtype=np.uint64)) >> 56).astype(np.uint8)
 _FEWEST_ROWS_SORTED = 1000
 _PARQUET = b"PAR1"
 
@@ -24,31 +24,39 @@ class ValueCounts(Summarizer):
     `merge` keeps that row.
     """
 
+    def start(self) -> RunningMerge:
+        return _RunningCounts(self)
+
+    def values(self, column: pa.Array) -> pa.Array:
+        """Those that it counts."""
+        values = innermost(column)
+        # Text needs no conversion, and cannot be what stands for null.
+        return values if is_text(values.type) else as_keys(values)
+
     def summarize(self, column: pa.Array, *others: pa.Array) -> pa.RecordBatch:
-        return count_values(as_keys(column))
+        (counts := self.start()).add_values(column)
+        return counts.result()
 
     def merge(self, summaries: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
-        joined = pa.concat_batches(summaries)
-        encoded = joined["value"].dictionary_encode(null_encoding="encode")
-        counts = np.zeros(len(encoded.dictionary), np.int64)
-        np.add.at(counts, encoded.indices.to_numpy(), joined["count"].to_numpy())
-        return pa.record_batch({"value": encoded.dictionary, "count": counts})
+        counts = self.start()
+        for summary in summaries:
+            counts.add(summary)
+        return counts.result()
 
     def divide(self, summary: pa.RecordBatch, parts: int) -> list[pa.RecordBatch]:
         if parts == 1:
             return [summary]
-        owners = _rough_hashes(summary["value"]) % parts
+        owners = kernels.tokens.owners_of(summary["value"], parts)
         ends = np.cumsum(np.bincount(owners, minlength=parts))
-        order = np.argsort(owners.astype(np.min_scalar_type(parts)), kind="stable")
-        return [summary.take(rows) for rows in np.split(order, ends[:-1])]
+        return [
+            summary.take(rows) for rows in np.split(np.argsort(owners, kind="stable"), ends[:-1])
+        ]
 
     def trim(self, summary: pa.RecordBatch, rows: int | None) -> pa.RecordBatch:
         if rows is None or len(summary) <= rows:
             return summary
         kept = commonest(summary, rows)
-        rest = total_count(summary) - total_count(kept)
-        cut_off = {"value": pa.nulls(1, summary["value"].type), "count": pa.array([rest])}
-        return pa.concat_batches([kept, pa.record_batch(cut_off)])
+        return _with_rest(kept, total_count(summary) - total_count(kept))
 
     def pack(self, summary: pa.RecordBatch) -> bytes:
         """Sorted text shares its prefixes, which halves a large vocabulary."""
@@ -56,7 +64,9 @@ class ValueCounts(Summarizer):
             return super().pack(summary)
         sink = pa.BufferOutputStream()
         pq.write_table(
-            pa.table(summary.sort_by("value")),
+            pa.table(
+                summary.take(kernels.tokens.in_order(summary["value"], np.arange(len(summary))))
+            ),
             sink,
             compression="zstd",
             use_dictionary=False,
@@ -72,9 +82,34 @@ class ValueCounts(Summarizer):
         return pa.concat_batches(table.to_batches())
 
 
-def count_values(keys: pa.Array) -> pa.RecordBatch:
-    values, counts = pc.value_counts(keys.drop_null() if keys.null_count else keys).flatten()
-    return pa.record_batch({"value": values, "count": counts})
+class _RunningCounts(RunningMerge):
+    """Counts into one table, and so merges nothing twice."""
+
+    def __init__(self, summarizer: ValueCounts) -> None:
+        self._values = summarizer.values
+        self._table = kernels.tokens.TokenTable()
+        self._kind = pa.large_binary()
+        self._cut_off = 0
+
+    def add_values(self, column: pa.Array, *others: pa.Array) -> None:
+        values = self._values(column)
+        self._kind = values.type if pa.types.is_primitive(values.type) else self._kind
+        self._table.count(values.drop_null() if values.null_count else values)
+
+    def add(self, summary: pa.RecordBatch) -> None:
+        if summary["value"].null_count:
+            self._cut_off += total_count(summary) - total_count(summary := summary.drop_null())
+        self._kind = summary["value"].type
+        self._table.count(summary["value"], summary["count"].to_numpy())
+
+    def result(self) -> pa.RecordBatch:
+        counted = {"value": self._table.tokens(self._kind), "count": self._table.counts.copy()}
+        return _with_rest(pa.record_batch(counted), self._cut_off)
+
+
+def _with_rest(summary: pa.RecordBatch, count: int) -> pa.RecordBatch:
+    cut_off = {"value": pa.nulls(1, summary["value"].type), "count": [count]}
+    return pa.concat_batches([summary, pa.record_batch(cut_off)]) if count else summary
 
 
 def total_count(summary: pa.RecordBatch) -> int:
@@ -83,14 +118,12 @@ def total_count(summary: pa.RecordBatch) -> int:
 
 def commonest(summary: pa.RecordBatch, size: int | None, min_count: int = 1) -> pa.RecordBatch:
     """The values by falling count. Ties go by the rising bytes of the value's text."""
-    summary = summary.drop_null()
+    summary = summary.drop_null() if summary["value"].null_count else summary
     counts = summary["count"].to_numpy()
     if size is not None and size < len(counts):
         min_count = max(min_count, np.partition(counts, -size)[-size])
-    summary = summary.filter(counts >= min_count)
-    ranks = pa.record_batch({"count": summary["count"], "text": as_text(summary["value"])})
-    order = pc.sort_indices(ranks, [("count", "descending"), ("text", "ascending")])
-    return summary.take(order[:size])
+    order = kernels.tokens.in_order(as_text(summary["value"]), np.flatnonzero(counts >= min_count))
+    return summary.take(order[np.argsort(-counts[order], kind="stable")[:size]])
 
 
 def as_text(keys: pa.Array) -> pa.Array:
@@ -99,18 +132,11 @@ def as_text(keys: pa.Array) -> pa.Array:
     return keys.cast(pa.large_string()).cast(pa.large_binary())
 
 
-def _rough_hashes(keys: pa.Array) -> Ints:
-    """Only needs to spread values evenly, and to give equal values the same number."""
-    data, offsets = unpack_bytes(as_text(keys))
-    sums = offsets_of(_BYTE_HASHES[data])[offsets]
-    return (mix(np.diff(sums).view(np.uint64)) >> 1).view(np.int64)
-
-
 class DocumentCounts(ValueCounts):
     """For each id, the number of rows that have it. The value -1 counts all rows."""
 
-    def summarize(self, column: pa.Array, *others: pa.Array) -> pa.RecordBatch:
+    def values(self, column: pa.Array) -> pa.Array:
         ids, offsets = unpack_lists(column)
         rows = np.repeat(np.arange(len(column)), np.diff(offsets))
         pairs = np.unique(rows << 32 | ids.fill_null(0).to_numpy().astype(np.int64))
-        return count_values(pa.array(np.append(pairs & 0xFFFFFFFF, np.full(len(column), -1))))
+        return pa.array(np.append(pairs & 0xFFFFFFFF, np.full(len(column), -1)))

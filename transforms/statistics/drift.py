@@ -1,12 +1,11 @@
 """Measures how far new rows lie from those that a transform was fitted on."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 import pyarrow as pa
 
 from shardmill.transforms.op import Op
-from shardmill.transforms.statistics.passes import BatchSummarizer, needs_by_pass
-from shardmill.transforms.statistics.summarizer import RunningMerge
+from shardmill.transforms.statistics.passes import BatchSummarizer, RunningSummaries, needs_by_pass
 from shardmill.transforms.transform import FittedTransform
 
 Drift = dict[str, dict[str, float]]
@@ -16,7 +15,7 @@ Drift = dict[str, dict[str, float]]
 class DriftMeter:
     """Looks at the first op of each feature that can tell. Several threads may use it."""
 
-    def __init__(self, transform: FittedTransform) -> None:
+    def __init__(self, transform: FittedTransform, uses_kernels: bool = False) -> None:
         self._transform = transform
         needs = (need for own in needs_by_pass(transform.chains.values()) for need in own)
         self._needs = [
@@ -24,18 +23,17 @@ class DriftMeter:
             for need in needs
             if any(type(c.steps[n].op).drift is not Op.drift for c, n in need.users)
         ]
-        self._summarizing = BatchSummarizer(self._needs, transform.input_schema, transform.known)
+        self._summarizing = BatchSummarizer(
+            self._needs, transform.input_schema, transform.known, uses_kernels
+        )
 
-    def add(self, merges: dict[str, RunningMerge], batch: pa.RecordBatch) -> None:
-        """`merges` starts empty, and belongs to one thread."""
-        summaries = self._summarizing.of_batch(batch)
-        for need in self._needs:
-            merges.setdefault(need.key, RunningMerge(need.summarizer)).add(summaries[need.key])
+    def add(self, running: RunningSummaries, batch: pa.RecordBatch) -> None:
+        self._summarizing.add(running, batch)
 
-    def result(self, merges: Mapping[str, RunningMerge]) -> Drift:
-        drift: Drift = {}
-        for need in self._needs if merges else ():
-            summary = merges[need.key].result()
+    def result(self, running: RunningSummaries) -> Drift:
+        drift, summaries = Drift(), running.result()
+        for need in self._needs if summaries else ():
+            summary = summaries[need.key]
             for chain, position in () if need.summarizer.is_empty(summary) else need.users:
                 statistics = self._transform.known[chain.steps[position].key]
                 if found := chain.steps[position].op.drift(summary, statistics):

@@ -1,5 +1,6 @@
 """Works out which summaries some chains need, collects them, and turns them into statistics."""
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -138,21 +139,45 @@ def passes_of(chains: Sequence[Chain], sets_rows_aside: bool) -> list[FitPass]:
     ]
 
 
+class RunningSummaries:
+    """Those of some needs, as values and other summaries come. It belongs to one thread."""
+
+    def __init__(self) -> None:
+        self._merges: dict[str, RunningMerge] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._merges)
+
+    def of(self, need: Need) -> RunningMerge:
+        if need.key not in self._merges:
+            self._merges[need.key] = need.summarizer.start()
+        return self._merges[need.key]
+
+    def result(self) -> Summaries:
+        return {key: merge.result() for key, merge in self._merges.items()}
+
+
 class BatchSummarizer:
     """Summarizes batches for one pass. Several threads may use it."""
 
-    def __init__(self, needs: Sequence[Need], schema: pa.Schema, known: Known) -> None:
+    def __init__(
+        self, needs: Sequence[Need], schema: pa.Schema, known: Known, uses_kernels: bool = False
+    ) -> None:
         self._needs = needs
         kinds, stops = kinds_of(schema), {need.key: need.users[0] for need in needs}
-        self._routes = partial_routes(stops, kinds, known)
+        self._routes = partial_routes(stops, kinds, known, uses_kernels)
         self._rows = rows_at_a_time(c.types(kinds, known)[: stop + 1] for c, stop in stops.values())
 
-    def of_batch(self, batch: pa.RecordBatch, on_fault: OnFault | None = None) -> Summaries:
-        parts = (batch.slice(n, self._rows) for n in range(0, max(len(batch), 1), self._rows))
-        return merge_all(self._needs, (self._of_rows(part, on_fault) for part in parts))
+    def add(
+        self, running: RunningSummaries, batch: pa.RecordBatch, on_fault: OnFault | None = None
+    ) -> None:
+        for start in range(0, max(len(batch), 1), self._rows):
+            self._add_rows(running, batch.slice(start, self._rows), on_fault)
 
-    def _of_rows(self, batch: pa.RecordBatch, on_fault: OnFault | None) -> Summaries:
-        outcome, summaries = run_routes(self._routes, batch), {}
+    def _add_rows(
+        self, running: RunningSummaries, batch: pa.RecordBatch, on_fault: OnFault | None
+    ) -> None:
+        outcome = run_routes(self._routes, batch)
         if outcome.faults and on_fault:
             on_fault()
         for need in self._needs:
@@ -161,17 +186,19 @@ class BatchSummarizer:
             if faults := outcome.faults.get(need.key):
                 sound = np.setdiff1d(np.arange(len(batch)), list(faults))
                 columns = [column.take(sound) for column in columns]
-            summaries[need.key] = need.summarizer.summarize(*columns)
-        return summaries
+            running.of(need).add_values(*columns)
 
 
 def merge_all(needs: Sequence[Need], parts: Iterable[Summaries]) -> Summaries:
-    merges: dict[str, RunningMerge] = {}
-    summarizers = {need.key: need.summarizer for need in needs}
-    for summaries in parts:
-        for key, summary in summaries.items():
-            merges.setdefault(key, RunningMerge(summarizers[key])).add(summary)
-    return {key: merge.result() for key, merge in merges.items()}
+    parts, running = iter(parts), RunningSummaries()
+    first, second = next(parts, {}), next(parts, None)
+    if second is None:
+        return first
+    for summaries in itertools.chain([first, second], parts):
+        for need in needs:
+            if need.key in summaries:
+                running.of(need).add(summaries.pop(need.key))
+    return running.result()
 
 
 def fit_pass(

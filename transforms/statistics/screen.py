@@ -53,10 +53,12 @@ def _graph_inputs(chain: Chain) -> tuple[str, ...]:
 class Screen:
     """It goes as far into each chain as the statistics allow. Several threads may use it."""
 
-    def __init__(self, chains: Sequence[Chain], schema: pa.Schema, known: Known) -> None:
+    def __init__(
+        self, chains: Sequence[Chain], schema: pa.Schema, known: Known, uses_kernels: bool = False
+    ) -> None:
         kinds = kinds_of(schema)
         stops = {str(n): (chain, _reach(chain, known)[0]) for n, chain in enumerate(chains)}
-        self._routes = program.partial_routes(stops, kinds, known)
+        self._routes = program.partial_routes(stops, kinds, known, uses_kernels)
         for name, (chain, stop) in stops.items():
             route, judge = self._routes[name], _reach(chain, known)[1]
             if judge:

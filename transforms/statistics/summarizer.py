@@ -26,6 +26,9 @@ class Summarizer(Options):
     @abc.abstractmethod
     def merge(self, summaries: Sequence[pa.RecordBatch]) -> pa.RecordBatch: ...
 
+    def start(self) -> "RunningMerge":
+        return RunningMerge(self)
+
     def check(self, kind: pa.DataType) -> None:
         """Raises `RecipeError` for values that it cannot sum up in reasonable time and memory."""
 
@@ -54,6 +57,9 @@ class RunningMerge:
     def __init__(self, summarizer: Summarizer) -> None:
         self._summarizer = summarizer
         self._parts: list[pa.RecordBatch] = []
+
+    def add_values(self, column: pa.Array, *others: pa.Array) -> None:
+        self.add(self._summarizer.summarize(column, *others))
 
     def add(self, summary: pa.RecordBatch) -> None:
         self._parts.append(summary)

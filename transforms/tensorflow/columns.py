@@ -1,6 +1,7 @@
 """A column inside the graph, and its way from and to Arrow with no Python object per value."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -98,6 +99,15 @@ def input_specs(kind: pa.DataType) -> list[Any]:
     """The flat tensors that stand for a column: its values, then its splits."""
     splits = [tf.TensorSpec([None], tf.int64)] * list_depth(kind)
     return [tf.TensorSpec([None, *inner_shape(kind)], form_of(kind)), *splits]
+
+
+def as_columns(flat: Sequence[Tensor], kinds: Sequence[pa.DataType]) -> list[Column]:
+    """Undoes `input_specs`, for several columns."""
+    tensors = iter(flat)
+    return [
+        Column(next(tensors), tuple(next(tensors) for _ in range(list_depth(kind))))
+        for kind in kinds
+    ]
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,9 +17,10 @@ from shardmill.arrow.types import element_type, inner_shape
 from shardmill.dataset.transform_folder import vocabulary_asset
 from shardmill.frameworks import Tensor, tf
 from shardmill.io_connectors.formats.tfrecord import framing
-from shardmill.transforms.op import FAULT, NOTE, Given, Statistics
+from shardmill.transforms.op import FAULT, NOTE, TOKEN, Given, Statistics
 from shardmill.transforms.statistics.counts import as_text
 from shardmill.transforms.tensorflow.columns import Column
+from shardmill.transforms.values import to_form
 
 
 class Resources:
@@ -49,10 +50,10 @@ class Resources:
         return os.path.join(self._folder.name, name)
 
     def vocabulary_file(self, keys: pa.Array) -> Any:
-        name = f"vocabulary_{_name_for(keys)}"
+        name = asset_name(keys).partition(".")[0]
         if not hasattr(self.module, name):
-            path = self.scratch(f"{name}.tfrecord.gz")
-            storage.write_atomically(path, vocabulary_asset(as_text(keys)))
+            path = self.scratch(asset_name(keys))
+            storage.write_scratch(path, vocabulary_asset(as_text(keys)))
             setattr(self.module, name, tf.saved_model.Asset(path))
         return getattr(self.module, name)
 
@@ -62,6 +63,10 @@ class Resources:
             return _file_initializer()(self.vocabulary_file(keys), lengths)
         numbers = keys.to_numpy().view(np.int64)
         return tf.lookup.KeyValueTensorInitializer(numbers, np.arange(len(numbers)))
+
+
+def asset_name(keys: pa.Array) -> str:
+    return f"vocabulary_{_name_for(keys)}.tfrecord.gz"
 
 
 def _name_for(keys: pa.Array) -> str:
@@ -93,9 +98,6 @@ def _file_initializer() -> Any:
     return FileInitializer
 
 
-_VECTOR_WIDTH = 64
-
-
 def too_large_for(op: str) -> str:
     return f"is infinite or too large for {op}\nPut clip before it, or filter out such rows"
 
@@ -109,6 +111,8 @@ class Context:
     name: str
     """The op's."""
     tallies: dict[str, Tensor]
+    arguments: Mapping[str, Tensor]
+    """If the op takes statistics as arguments, then `given` has none."""
 
     @property
     def statistics(self) -> Statistics:
@@ -138,24 +142,40 @@ class Context:
             mask |= tf.abs(results) > float(np.finfo(np.float32).max)
         self.refuse(column, mask, too_large_for(self.name))
 
-    def by_element(self, numbers: Any) -> Tensor:
+    def by_element(self, name: str) -> Tensor:
         """A statistic with one entry, or one for each element, shaped to go with the values."""
-        array = np.asarray(numbers)
-        return tf.constant(
-            array.reshape(inner_shape(self.given.type.kind) if array.size > 1 else ())
+        numbers = self.arguments[name] if self.arguments else np.ravel(self.statistics[name])
+        return tf.reshape(
+            numbers, inner_shape(self.given.type.kind) if numbers.shape[0] > 1 else ()
         )
+
+    def token_positions(self, column: Column) -> Tensor:
+        """`positions` among the fitted tokens."""
+        if not self.arguments:
+            return self.positions(column, to_form(self.statistics[TOKEN]))
+        tokens, values = self.arguments[TOKEN], key_tensor(column.values)
+        tokens = tf.bitcast(tokens, tf.int64) if tokens.dtype.is_floating else tokens
+        size = tf.size(tokens, tf.int64)
+        # The tokens come first, so each is numbered by its own position.
+        found = tf.unique(tf.concat([tokens, tf.reshape(values, [-1])], 0), tf.int64).idx[size:]
+        found = tf.reshape(tf.where(found < size, found, np.int64(-1)), tf.shape(values))
+        return tf.ensure_shape(found, values.shape)
 
     def positions(self, column: Column, keys: pa.Array) -> Tensor:
         """Looks each value up among `keys`, and gives -1 for one that is not there."""
-        values = column.values
         if not len(keys):
-            return tf.fill(tf.shape(values), np.int64(-1))
-        if values.dtype.is_floating:
-            values = tf.bitcast(tf.where(values == 0, tf.zeros_like(values), values), tf.int64)
-        return self.resources.table(keys).lookup(values)
+            return tf.fill(tf.shape(column.values), np.int64(-1))
+        return self.resources.table(keys).lookup(key_tensor(column.values))
 
     def _tally(self, key: str, counts: Tensor) -> None:
         self.tallies[key] = self.tallies[key] + counts if key in self.tallies else counts
+
+
+def key_tensor(values: Tensor) -> Tensor:
+    """A float is a key by its bits, and -0.0 is 0.0."""
+    if not values.dtype.is_floating:
+        return values
+    return tf.bitcast(tf.where(values == 0, tf.zeros_like(values), values), tf.int64)
 
 
 def as_floats(column: Column, kind: pa.DataType) -> Tensor:
@@ -178,15 +198,3 @@ def inexact_as_float(column: Column, kind: pa.DataType) -> Tensor:
     numbers = as_floats(column, kind)
     back = tf.cast(tf.where(numbers < float(dtype.max), numbers, np.float64(0)), dtype)
     return (tf.bitcast(back, tf.int64) != column.values) & ~column.nulls()
-
-
-def same_at_any_position(function: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
-    """Applies a function such as a logarithm so that a result does not depend on the batch.
-
-    TensorFlow computes the last few values of a tensor by other code than the rest, and the two
-    can differ in the last bit. Padding leaves no such few.
-    """
-    flat = tf.reshape(values, [-1])
-    size = tf.size(flat)
-    results = function(tf.pad(flat, [[0, -size % _VECTOR_WIDTH]]))[:size]
-    return tf.ensure_shape(tf.reshape(results, tf.shape(values)), values.shape)

@@ -3,23 +3,28 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from shardmill import storage
-from shardmill.arrow.hashing import digest
 from shardmill.arrow.types import element_type, inner_shape, is_text, list_depth
 from shardmill.errors import StorageError
 from shardmill.frameworks import Tensor, saving_quietly, tf, tft
-from shardmill.transforms.feature import Step
-from shardmill.transforms.op import FAULT, NOTE, Given, GraphOp, Result
+from shardmill.transforms.op import FAULT, NOTE, GraphOp, Result
 from shardmill.transforms.tensorflow import internals
-from shardmill.transforms.tensorflow.columns import Column, input_specs, to_arrow, to_tensors
+from shardmill.transforms.tensorflow.calls import Call, argument_spec
+from shardmill.transforms.tensorflow.columns import (
+    Column,
+    as_columns,
+    input_specs,
+    to_arrow,
+    to_tensors,
+)
 from shardmill.transforms.tensorflow.context import Context, Resources
-from shardmill.transforms.values import STANDS_FOR_NULL, form_of, to_form
+from shardmill.transforms.values import NULL_LISTS, STANDS_FOR_NULL, form_of, to_form
 
 DEVICE = "CPU:0"
 """A GPU would round differently, and belongs to the trainer."""
@@ -35,62 +40,62 @@ class Graph:
         self.resources = Resources()
         self.module = self.resources.module if module is None else module
 
-    def trace(self, steps: Sequence[Step], types: Sequence[Given], kind: pa.DataType) -> str:
-        """Adds a function that gives values of type `kind`, unless an equal one is there."""
-        kinds = [types[0].type.kind, *(other for given in types for other in given.others)]
-        name = "ops_" + digest(
-            [step.op.as_entry() for step in steps],
-            [given.statistics and given.statistics.key for given in types],
-            [*map(str, kinds), str(kind), types[0].type.ids],
-        )
+    def trace(self, call: Call) -> None:
+        """Adds the call's function, unless it is there."""
+        kinds = call.input_kinds
+        specs = [spec for each in kinds for spec in input_specs(each)]
 
         def function(*flat: Tensor) -> dict[str, Tensor]:
-            columns = iter(_columns(flat, kinds))
+            columns, rest = iter(as_columns(flat, kinds)), iter(flat[len(specs) :])
             column, tallies = next(columns), dict[str, Tensor]()
-            for step, given in zip(steps, types, strict=True):
-                assert isinstance(step.op, GraphOp)
+            for step, given, names in zip(call.steps, call.types, call.arguments, strict=True):
+                op = step.op
+                assert isinstance(op, GraphOp)
                 others = tuple(next(columns) for _ in step.others)
-                context = Context(given, others, self.resources, step.op.name, tallies)
-                column = step.op.apply(column, context)
+                arguments = {name: next(rest) for name in names}
+                given = replace(given, statistics=None) if names else given
+                context = Context(given, others, self.resources, op.name, tallies, arguments)
+                column = op.apply(column, context)
             values = column.values
-            if pa.types.is_float32(element_type(kind)):
+            if pa.types.is_float32(element_type(call.kind)):
                 values = tf.cast(values, tf.float32)
             splits = {f"splits{axis}": each for axis, each in enumerate(column.splits)}
             return {"values": values, **splits, **tallies}
 
-        if not hasattr(self.module, name):
-            specs = [spec for each in kinds for spec in input_specs(each)]
-            traced = tf.function(function, autograph=False).get_concrete_function(*specs)
-            setattr(self.module, name, traced)
-        return name
+        if not hasattr(self.module, call.function):
+            named = zip(call.types, call.arguments, strict=True)
+            more = (argument_spec(given, name) for given, names in named for name in names)
+            signature = *specs, *(tf.TensorSpec([size], dtype) for size, dtype in more)
+            traced = tf.function(function, autograph=False).get_concrete_function(*signature)
+            setattr(self.module, call.function, traced)
 
     def can_refuse(self, name: str) -> bool:
         return any(key.startswith(FAULT) for key in getattr(self.module, name).structured_outputs)
 
-    def on_columns(self, name: str, columns: Sequence[Column]) -> tuple[Column, dict[str, Tensor]]:
+    def on_columns(self, call: Call, columns: Sequence[Column]) -> tuple[Column, dict[str, Tensor]]:
         """Returns the result, and the tallies of each row."""
         flat = [tensor for column in columns for tensor in (column.values, *column.splits)]
-        outputs = dict(getattr(self.module, name)(*flat))
+        outputs = dict(getattr(self.module, call.function)(*flat, *call.argument_tensors()))
         levels = sum(key.startswith("splits") for key in outputs)
         splits = tuple(outputs.pop(f"splits{axis}") for axis in range(levels))
         return Column(outputs.pop("values"), splits), outputs
 
-    def on_arrow(self, name: str, arrays: Sequence[pa.Array], kind: pa.DataType) -> Result:
+    def on_arrow(self, call: Call, arrays: Sequence[pa.Array]) -> Result:
         """A row's result depends on that row alone, so repeated text goes through only once."""
         if len(arrays) == 1 and _is_repetitive_text(arrays[0]):
             encoded = arrays[0].dictionary_encode(null_encoding="encode")
-            found, rows = self._on_every_row(name, [encoded.dictionary], kind), encoded.indices
+            found, rows = self._on_every_row(call, [encoded.dictionary]), encoded.indices
             tallies = {k: each[rows.to_numpy()] for k, each in found.tallies.items() if each.any()}
             return Result(found.column.take(rows), tallies)
-        return self._on_every_row(name, arrays, kind)
+        return self._on_every_row(call, arrays)
 
-    def _on_every_row(self, name: str, arrays: Sequence[pa.Array], kind: pa.DataType) -> Result:
+    def _on_every_row(self, call: Call, arrays: Sequence[pa.Array]) -> Result:
         with tf.device(DEVICE):
             inputs = [to_tensors(array) for array in arrays]
-            column, outputs = self.on_columns(name, [each.column for each in inputs])
-            result = to_arrow(column, kind)
+            column, outputs = self.on_columns(call, [each.column for each in inputs])
+            result = to_arrow(column, call.kind)
         tallies = {key: counts.numpy() for key, counts in sorted(outputs.items())}
-        tallies[f"{NOTE}null lists became empty"] = sum(each.null_lists for each in inputs)
+        tallies[NOTE + NULL_LISTS] = sum(each.null_lists for each in inputs)
         clashes = np.any([each.clashes for each in inputs], 0)
         # First, because the ops took that value for null, and may refuse it as such.
         return Result(result, {FAULT + STANDS_FOR_NULL: clashes} | tallies)
@@ -102,27 +107,18 @@ def _is_repetitive_text(column: pa.Array) -> bool:
     return len(column.slice(0, _ROWS_TRIED).unique()) < 0.75 * _ROWS_TRIED
 
 
-def _columns(flat: Sequence[Tensor], kinds: Sequence[pa.DataType]) -> list[Column]:
-    tensors = iter(flat)
-    return [
-        Column(next(tensors), tuple(next(tensors) for _ in range(list_depth(kind))))
-        for kind in kinds
-    ]
-
-
 @dataclass(frozen=True)
 class GraphOutput:
     """Functions of the graph, called one after another on a named input."""
 
     input: str
-    calls: tuple[tuple[str, tuple[str, ...]], ...]
-    """Each function, and the further inputs that it takes."""
+    calls: Sequence[Call]
     tokens: pa.Array | None = None
     """The vocabulary of its last op that has one."""
 
     @property
     def inputs(self) -> list[str]:
-        return [self.input, *(name for _, others in self.calls for name in others)]
+        return [self.input, *(name for call in self.calls for name in call.others)]
 
 
 def input_spec(kind: pa.DataType) -> Any:
@@ -164,7 +160,7 @@ def save(
         ) from None
     asset_map = {name: os.path.basename(path) for name, path in vocabularies.items()}
     path = os.path.join(folder, "transformed_metadata", tft.TFTransformOutput.ASSET_MAP)
-    storage.write_atomically(path, json.dumps(asset_map).encode())
+    storage.write_scratch(path, json.dumps(asset_map).encode())
 
 
 def load(folder: str) -> Graph:
@@ -176,8 +172,8 @@ def load(folder: str) -> Graph:
 
 def _call(graph: Graph, output: GraphOutput, inputs: Mapping[str, Tensor]) -> Tensor:
     column = as_input(inputs[output.input])
-    for function, others in output.calls:
-        column = graph.on_columns(function, [column, *(as_input(inputs[n]) for n in others)])[0]
+    for call in output.calls:
+        column = graph.on_columns(call, [column, *(as_input(inputs[n]) for n in call.others)])[0]
     if column.values.dtype == tf.float64:
         # tf.Transform's schema has no float64.
         column = column.holding(tf.cast(column.values, tf.float32))

@@ -6,14 +6,24 @@ step through all rows together.
 A list column is a feature list with a step for each item. Any other column is in the context.
 """
 
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from shardmill.arrow.arrays import Ints, Mask, batch_of, null_mask, offsets_of, spread, unpack_lists
+from shardmill import kernels
+from shardmill.arrow.arrays import (
+    Ints,
+    Mask,
+    batch_of,
+    null_mask,
+    offsets_of,
+    pack_bytes,
+    spread,
+    unpack_lists,
+)
 from shardmill.arrow.types import is_list, tensor_parts
 from shardmill.io_connectors.formats.blocks import join_rows, only_where
 from shardmill.io_connectors.formats.column_streams import (
@@ -25,8 +35,10 @@ from shardmill.io_connectors.formats.column_streams import (
     retyped,
     shred,
     stream_specs,
+    to_native,
+    to_wire_type,
 )
-from shardmill.io_connectors.formats.tfrecord import protobuf
+from shardmill.io_connectors.formats.tfrecord import framing, protobuf
 from shardmill.io_connectors.formats.tfrecord.protobuf import MapEntry, ProtoCursor, offsets_by_row
 
 _TENSORFLOW_DTYPES = {
@@ -45,20 +57,26 @@ def specs_of(schema: pa.Schema) -> dict[str, list[StreamSpec]]:
     return stream_specs(schema)
 
 
-def encode_features(batch: pa.RecordBatch) -> protobuf.ProtoMessages:
-    """A `tf.train.Features` for each row."""
-    parts = [pa.repeat(pa.scalar(b"", pa.large_binary()), batch.num_rows)]
-    for name, specs in specs_of(batch.schema).items():
-        streams = shred(name, batch[name])
-        for spec in specs:
-            if spec.name in streams:
-                parts += protobuf.feature_entry(spec.name, streams[spec.name], spec.wire_type)
-    sizes = functools.reduce(np.add, (protobuf.ProtoMessages.of(part).sizes for part in parts))
-    return protobuf.ProtoMessages(tuple(parts), sizes)
+def encode_records(batch: pa.RecordBatch) -> pa.Array:
+    """Each row's Example in its frame, so that the array's data is a TFRecord file."""
+    features = []
+    for (name, specs), column in zip(specs_of(batch.schema).items(), batch.columns, strict=True):
+        streams = shred(name, column, _to_encodable)
+        features += [
+            protobuf.feature_entries(spec.name, streams[spec.name], spec.wire_type)
+            for spec in specs
+            if spec.name in streams
+        ]
+    return pack_bytes(*kernels.records.examples(features, len(batch)))
+
+
+def _to_encodable(values: pa.Array) -> pa.Array:
+    """Integers keep their width, since a row of bytes would be eight times as large as int64."""
+    return to_native(values) if pa.types.is_integer(values.type) else to_wire_type(values)
 
 
 def encode_examples(batch: pa.RecordBatch) -> pa.Array:
-    return encode_features(batch).as_field(1).joined()
+    return pc.binary_slice(encode_records(batch), framing.HEADER_BYTES, -framing.FOOTER_BYTES)
 
 
 def decode_examples(
@@ -128,7 +146,7 @@ def _feature_lists(name: str, column: pa.Array, specs: list[StreamSpec]) -> Iter
 
 
 def _steps(stream: ColumnStream, wire_type: WireType) -> pa.Array:
-    contents = protobuf.feature_contents(stream, wire_type)
+    contents = pack_bytes(*protobuf.feature_contents(stream, wire_type))
     sizes, choice = protobuf.distinct_sizes(contents)
     headers = protobuf.as_feature(protobuf.ProtoMessages((), sizes), wire_type).as_field(1).joined()
     return join_rows([only_where(headers, choice, stream.present, _NULL_STEP), contents])

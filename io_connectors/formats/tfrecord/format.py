@@ -165,7 +165,7 @@ class TFRecordSink(RecordSink):
         return {"features": examples.feature_specs(schema), **self.reading_options()}
 
     def encode(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        return as_encoded(framing.frame(examples.encode_examples(batch)))
+        return as_encoded(examples.encode_records(batch))
 
     def decode(
         self, encoded: pa.RecordBatch, schema: pa.Schema, columns: Sequence[str]

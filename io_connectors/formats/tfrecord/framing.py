@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from shardmill import kernels
 from shardmill.arrow.arrays import Ints, Mask, pack_bytes, unpack_bytes
 from shardmill.io_connectors.formats.blocks import Checksums, checksums_between, checksums_of
 
@@ -47,15 +47,7 @@ def _short_length_checksums() -> Checksums:
 
 def frame(payloads: pa.Array) -> pa.LargeBinaryArray:
     """Turns each payload into a whole record, so that the array's data is a TFRecord file."""
-    data, offsets = unpack_bytes(payloads)
-    steps = np.arange(len(offsets))
-    footers = _masked(checksums_between(data, offsets)).astype("<u4")
-    return pc.binary_join_element_wise(
-        pack_bytes(headers_for(np.diff(offsets)).tobytes(), steps * HEADER_BYTES),
-        pack_bytes(data, offsets),
-        pack_bytes(footers.tobytes(), steps * FOOTER_BYTES),
-        pa.scalar(b"", pa.large_binary()),
-    )
+    return pack_bytes(*kernels.records.framed(*unpack_bytes(payloads)))
 
 
 def frame_one(payload: bytes) -> bytes:

@@ -8,8 +8,9 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
+from shardmill import kernels
 from shardmill.arrow.arrays import Array, Ints, Mask, offsets_of, pack_bytes, unpack_bytes
-from shardmill.io_connectors.formats.blocks import gather, join_rows, only_where
+from shardmill.io_connectors.formats.blocks import gather, join_rows
 from shardmill.io_connectors.formats.column_streams import ColumnStream, WireType
 
 Bytes = npt.NDArray[np.uint8]
@@ -28,30 +29,14 @@ _SLACK = 16
 _FEW_ROWS = 16
 
 
-def varint_sizes(values: Array) -> Ints:
-    """How many bytes each value takes. A negative one takes ten."""
-    unsigned = values.astype(np.int64, copy=False).view(np.uint64)
-    sizes = np.ones(len(values), np.uint8)
-    for bits in range(7, int(unsigned.max(initial=0)).bit_length(), 7):
-        sizes += unsigned >= (1 << bits)
-    return sizes.astype(np.int64)
-
-
 def encode_varints(values: Array) -> tuple[Bytes, Ints]:
-    """Returns the encoded values end to end, and the offset of each."""
-    offsets = offsets_of(varint_sizes(values))
-    data = np.empty(offsets[-1], np.uint8)
-    rest, places = values.astype(np.int64, copy=False).view(np.uint64), offsets[:-1]
-    while len(rest):
-        more = rest > 127
-        data[places] = rest.astype(np.uint8) | (more.view(np.uint8) << 7)
-        longer = np.flatnonzero(more)
-        rest, places = rest[longer] >> np.uint64(7), places[longer] + 1
-    return data, offsets
+    """Returns the encoded values end to end, and the offset of each. A negative one takes ten."""
+    return kernels.records.varints(values, np.arange(len(values) + 1))
 
 
 def encode_varint(value: int) -> bytes:
-    return encode_varints(np.array([value]))[0].tobytes()
+    shifts = range(0, max(value.bit_length(), 1), 7)
+    return bytes(value >> shift & 127 | (shift < shifts[-1]) << 7 for shift in shifts)
 
 
 def decode_varints_at(data: Bytes, places: Ints) -> tuple[Ints, Ints]:
@@ -145,15 +130,15 @@ def regroup(messages: pa.Array, offsets: Ints) -> pa.Array:
     return pack_bytes(data, starts[offsets])
 
 
-def feature_contents(stream: ColumnStream, wire_type: WireType) -> pa.Array:
-    """The bytes of each row's values: packed numbers, or a field for each string."""
+def feature_contents(stream: ColumnStream, wire_type: WireType) -> tuple[Bytes, Ints]:
+    """The bytes of each row's values, end to end: packed numbers, or a field for each string."""
     if wire_type == "bytes":
-        return regroup(ProtoMessages.of(stream.values).as_field(1).joined(), stream.offsets)
+        data, starts = unpack_bytes(ProtoMessages.of(stream.values).as_field(1).joined())
+        return data, starts[stream.offsets]
     values = stream.values.to_numpy()
     if wire_type == "int64":
-        data, starts = encode_varints(values)
-        return pack_bytes(data, starts[stream.offsets])
-    return pack_bytes(values.view(np.uint8), stream.offsets * values.itemsize)
+        return kernels.records.varints(values, stream.offsets)
+    return values.view(np.uint8), stream.offsets * values.itemsize
 
 
 def as_feature(contents: ProtoMessages, wire_type: WireType) -> ProtoMessages:
@@ -173,13 +158,11 @@ def key_field(name: str) -> bytes:
     return tag(1) + encode_varint(len(key)) + key
 
 
-def feature_entry(name: str, stream: ColumnStream, wire_type: WireType) -> list[pa.Array]:
-    """The parts of one feature of each row's Example. They are empty where it is absent."""
-    contents = feature_contents(stream, wire_type)
-    # All that precedes the values depends only on their size, and rows share few sizes.
-    sizes, choice = distinct_sizes(contents)
-    headers = as_map_entry(name, as_feature(ProtoMessages((), sizes), wire_type)).joined()
-    return [only_where(headers, choice, stream.present), contents]
+def feature_entries(
+    name: str, stream: ColumnStream, wire_type: WireType
+) -> "kernels.records.Entries":
+    head = key_field(name), tag(FEATURE_FIELDS[wire_type])[0], wire_type != "bytes"
+    return kernels.records.Entries(*head, *feature_contents(stream, wire_type), stream.present)
 
 
 def distinct_sizes(contents: pa.Array) -> tuple[Ints, Ints]:

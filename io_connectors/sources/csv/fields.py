@@ -1,7 +1,7 @@
 """Splits a block of rows into columns of text, and sets aside the rows that have no such shape.
 
-Arrow's parser takes the blocks on which it is known to agree with the grammar in `dialect`. The
-others are split by that grammar itself.
+A kernel takes the blocks in which every row is plain. The others are split by the grammar in
+`dialect`, which can say what is wrong with a row.
 """
 
 import codecs
@@ -15,9 +15,8 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv as arrow_csv
 
-from shardmill.arrow.arrays import single_array
+from shardmill import kernels
 from shardmill.arrow.conversion import convert
 from shardmill.chunks import Chunk, Counts, Fault, Origin, Reject
 from shardmill.errors import DataError, quote
@@ -29,8 +28,6 @@ from shardmill.limits import MAX_COLUMNS
 
 # Bounds the Python objects that are alive at once.
 _FIELDS_AT_A_TIME = 1 << 18
-_FEW_COLUMNS = 8
-_PIECE_BYTES = 1 << 20
 _BLANK_LINES = (b"\n\n", b"\n\r", b"\r\r")
 _QUOTE_ADVICE = "Set quote: none if quotes are ordinary text"
 
@@ -40,7 +37,7 @@ def split_fields(rows: RowBlock, layout: CsvLayout, names: Sequence[str]) -> Ite
     positions = {name: position for position, name in enumerate(layout.names)}
     wanted = {name: positions[name] for name in names or layout.names[:1]}
     block = rows.block
-    if rows.sound and (batch := _split_by_arrow(block.data, layout, wanted)) is not None:
+    if rows.sound and (batch := _split_by_kernel(block.data, layout, wanted)) is not None:
         yield Chunk(batch, _Locator(block, layout), (), rows.passed_over)
         return
     empty: list[RawRow] = []
@@ -63,16 +60,15 @@ def first_rows(rows: RowBlock, layout: CsvLayout, most: int) -> tuple[RowBlock, 
     return rows._replace(block=replace(rows.block, data=rows.block.data[:size])), count
 
 
-def _split_by_arrow(
+def _split_by_kernel(
     data: bytes, layout: CsvLayout, wanted: dict[str, int]
 ) -> pa.RecordBatch | None:
     dialect, width = layout.dialect, len(layout.names)
-    if not _suits_arrow(data, layout):
+    if not _suits_kernel(data, layout):
         return None
     spare = range(width, width + layout.spare)
-    try:
-        columns = _parse(data, layout, [*wanted.values(), *spare])
-    except pa.ArrowInvalid:
+    marks, positions = (dialect.delimiter, dialect.quote), [*wanted.values(), *spare]
+    if (columns := kernels.delimited.split(data, *marks, spare.stop, positions)) is None:
         return None
     if dialect.trim:
         columns = [_trimmed(column, dialect.spaces) for column in columns]
@@ -87,43 +83,14 @@ def _split_by_arrow(
     return None if suspect else batch
 
 
-def _suits_arrow(data: bytes, layout: CsvLayout) -> bool:
+def _suits_kernel(data: bytes, layout: CsvLayout) -> bool:
     dialect = layout.dialect
     return not (
         dialect.has_escape(data)
-        # Arrow does not say which values were quoted, and those keep their spaces.
+        # The kernel does not say which values were quoted, and those keep their spaces.
         or (dialect.trim and dialect.has_quote(data))
         or (layout.options.keep_empty_rows and len(layout.names) == 1)
-        # It drops a byte order mark, and its vectorised search for delimiters stops at a NUL.
-        or data.startswith(codecs.BOM_UTF8)
-        or b"\0" in data
     )
-
-
-def _parse(data: bytes, layout: CsvLayout, positions: list[int]) -> list[pa.Array]:
-    names = [str(position) for position in range(len(layout.names) + layout.spare)]
-    included = [names[position] for position in positions]
-    # As one block, the text is never cut at a quoted line end, and need not be searched for any.
-    # A few long columns parse faster in pieces that stay in the processor's cache.
-    in_pieces = len(names) <= _FEW_COLUMNS and not layout.dialect.has_quote(data)
-    size = _PIECE_BYTES if in_pieces else len(data) + 1
-    reading = arrow_csv.ReadOptions(use_threads=False, block_size=size, column_names=names)
-    parsing = arrow_csv.ParseOptions(
-        delimiter=layout.dialect.delimiter.decode(),
-        quote_char=layout.dialect.quote.decode() or False,
-    )
-    converting = arrow_csv.ConvertOptions(
-        column_types=dict.fromkeys(included, pa.binary()),
-        include_columns=included,
-        null_values=[""],
-        strings_can_be_null=True,
-        quoted_strings_can_be_null=False,
-    )
-    table = arrow_csv.read_csv(pa.py_buffer(data), reading, parsing, converting)
-    return [
-        column.chunk(0) if column.num_chunks == 1 else single_array(column)
-        for column in table.columns
-    ]
 
 
 def _trimmed(column: pa.Array, spaces: bytes) -> pa.Array:
@@ -282,7 +249,7 @@ def _origin(block: TextBlock, layout: CsvLayout, lines: int, start: int, stop: i
 
 
 class _Locator:
-    """Finds the rows of a block that Arrow split, by splitting it again when first asked."""
+    """Finds the rows of a block that the kernel split, by splitting it again when first asked."""
 
     def __init__(self, block: TextBlock, layout: CsvLayout) -> None:
         self._block = block

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardmill import kernels
 from shardmill.arrow.conversion import parse_decimals
 from shardmill.arrow.types import NULL_WORDS
 from shardmill.io_connectors.sources.csv.options import NONE
@@ -169,6 +170,8 @@ class NumberFormat(ValueFormat):
         return text if self.whole else _without_overflows(text, pa.float64())
 
     def cast_plain(self, text: pa.Array, target: pa.DataType) -> pa.Array | None:
+        if target == pa.int64() and (values := kernels.numbers.plain_integers(text)) is not None:
+            return values
         fractions = target in (pa.float32(), pa.float64()) and self.mark == "." and not self.whole
         if not (fractions or pa.types.is_integer(target)) or not _start_plainly(text):
             return None

@@ -14,6 +14,13 @@ Array = npt.NDArray[Any]
 Ints = npt.NDArray[np.int64]
 Mask = npt.NDArray[np.bool_]
 
+_OFFSET_TYPES = {
+    pa.string(): np.dtype(np.int32),
+    pa.binary(): np.dtype(np.int32),
+    pa.large_string(): np.dtype(np.int64),
+    pa.large_binary(): np.dtype(np.int64),
+}
+
 
 def offsets_of(lengths: Array) -> Ints:
     """Returns [0, l0, l0 + l1, ...]."""
@@ -35,15 +42,32 @@ def null_mask(array: pa.Array) -> Mask:
 
 def unpack_bytes(array: pa.Array) -> tuple[npt.NDArray[np.uint8], Ints]:
     """Returns the bytes of a text or binary array end to end, and offsets into them from 0."""
-    array = array.cast(pa.large_binary())
+    if array.type not in _OFFSET_TYPES:
+        array = array.cast(pa.large_binary())
     if array.null_count:
         # A null may own bytes, which must not be mistaken for a value.
-        array = array.fill_null(b"")
+        array = array.fill_null(pa.scalar(b"", array.type))
     if not len(array):
         return np.zeros(0, np.uint8), np.zeros(1, np.int64)
-    _, offset_buffer, data = array.buffers()
-    offsets = np.frombuffer(offset_buffer, np.int64, len(array) + 1, 8 * array.offset)
-    return np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]], offsets - offsets[0]
+    (_, offset_buffer, data), dtype = array.buffers(), _OFFSET_TYPES[array.type]
+    offsets = np.frombuffer(offset_buffer, dtype, len(array) + 1, dtype.itemsize * array.offset)
+    first, last = int(offsets[0]), int(offsets[-1])
+    return np.frombuffer(data or b"", np.uint8)[first:last], np.subtract(
+        offsets, first, dtype=np.int64
+    )
+
+
+def read_only(array: Array) -> Array:
+    """Numba compiles a kernel once for arrays that can be written, and again for the others."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def wrapped(numbers: Array) -> pa.Array:
+    """As `pa.array` of contiguous numbers, at a fraction of its cost for each call."""
+    kind = pa.from_numpy_dtype(numbers.dtype)
+    return pa.Array.from_buffers(kind, len(numbers), [None, pa.py_buffer(numbers)], 0)
 
 
 def pack_bytes(data: Array | bytes, offsets: Array) -> pa.LargeBinaryArray:

@@ -19,12 +19,16 @@ from shardmill.frameworks import VERBOSE_VARIABLE, is_verbose, set_import_contex
 _INTERRUPTED = 128 + signal.SIGINT
 
 # These packages import the others if they are installed, which takes longer than all the rest.
-_UNUSED_IMPORTS = {"tensorflow": ("jax", "keras", "scipy"), "tensorflow_text": ("scipy",)}
+_UNUSED_IMPORTS = {
+    "tensorflow": ("jax", "keras", "scipy"),
+    "tensorflow_text": ("scipy",),
+    "numba": ("scipy",),
+}
 
 
 def run() -> int:
     """The program's entry point."""
-    set_import_context(_quick_import)
+    set_import_context(quick_import)
     code = main(sys.argv[1:])
     # Python would otherwise spend a second searching TensorFlow's objects for garbage on exit.
     gc.freeze()
@@ -97,7 +101,7 @@ def _native_logs_hidden() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _quick_import(package: str) -> Iterator[None]:
+def quick_import(package: str) -> Iterator[None]:
     """A third of a large import's time would go to collecting garbage that is not there."""
     blocked = [name for name in _UNUSED_IMPORTS.get(package, ()) if name not in sys.modules]
     sys.modules.update(dict.fromkeys(blocked))  # type: ignore[arg-type]

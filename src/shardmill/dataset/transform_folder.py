@@ -21,6 +21,8 @@ GRAPH = "graph/"
 FROM_TOKENS = ".from"
 """Ends a member that stands for a vocabulary's asset, and names the table with its tokens."""
 
+_MOST_BYTES_DEFLATED = 16 << 20
+"""Deflating a larger asset would take longer than counting its tokens did."""
 _LIST = f"{INTERNAL}/transform-folder.json"
 
 
@@ -56,7 +58,7 @@ def extract_graph(archive: bytes, target: str) -> None:
 def vocabulary_asset(tokens: pa.Array) -> bytes:
     """Text in tf.Transform's `tfrecord_gzip` format, which holds any bytes."""
     records = unpack_bytes(framing.frame(tokens.cast(pa.large_binary())))[0]
-    return gzip.compress(records.data, compresslevel=1, mtime=0)
+    return gzip.compress(records.data, int(len(records) <= _MOST_BYTES_DEFLATED), mtime=0)
 
 
 def _graph_files(archive: zipfile.ZipFile) -> dict[str, str]:

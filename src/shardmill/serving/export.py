@@ -17,6 +17,7 @@ from shardmill.frameworks import Tensor, saving_quietly, tf
 from shardmill.loader.layout import Layout, Shape, mask_name
 from shardmill.transforms.feature import Chain
 from shardmill.transforms.op import FAULT, ArrowOp
+from shardmill.transforms.tensorflow.calls import Call
 from shardmill.transforms.tensorflow.columns import Column, offsets_for
 from shardmill.transforms.tensorflow.graph import Graph, as_input, input_spec
 from shardmill.transforms.transform import FittedTransform
@@ -102,19 +103,17 @@ class _Calls:
     def __init__(self, fitted: FittedTransform, chains: Sequence[Chain], module: Any) -> None:
         self._fitted = fitted
         self._chains = chains
-        self._stages: dict[str, list[tuple[Graph, str, list[str]]]] = {}
+        self._stages: dict[str, list[tuple[Graph, Call]]] = {}
         stacking = Graph()
         module.stacking = stacking.module
         for chain in chains:
-            start, stages = 0, self._stages.setdefault(chain.name, [])
-            for end, function in fitted.archive.description.features[chain.name].stages:
-                steps, types = chain.steps[start:end], fitted.types(chain.name)
-                graph = fitted.graph() if function else stacking
-                if function:
-                    module.transform = graph.module
-                function = function or stacking.trace(steps, types[:-1], types[-1].type.kind)
-                stages.append((graph, function, [name for step in steps for name in step.others]))
-                start = end
+            stages = self._stages.setdefault(chain.name, [])
+            for call in fitted.calls(chain.name):
+                if call.function:
+                    module.transform = (graph := fitted.graph()).module
+                else:
+                    (graph := stacking).trace(call := Call.of(call.steps, call.types, call.kind))
+                stages.append((graph, call))
 
     def features(self, inputs: Mapping[str, Column], layout: Layout) -> dict[str, Tensor]:
         first, *others = inputs.values()
@@ -123,8 +122,9 @@ class _Calls:
         outputs: dict[str, Tensor] = {}
         for chain in self._chains:
             column = inputs[chain.column]
-            for graph, function, names in self._stages[chain.name]:
-                column, tallies = graph.on_columns(function, [column, *(inputs[n] for n in names)])
+            for graph, call in self._stages[chain.name]:
+                others = (inputs[name] for name in call.others)
+                column, tallies = graph.on_columns(call, [column, *others])
                 _assert_no_faults(chain, tallies)
             field = self._fitted.output_schema.field(chain.name)
             column = column.holding(_with_own_dtype(column.values, element_type(field.type)))

@@ -108,7 +108,7 @@ def load_transform(
     folder = DatasetFolder.at(path)
     if (fit := variant_of(folder.manifest().transform, variant)) is None:
         raise DatasetError(f"{folder} has no transform. Only `build` and `fit` store one.")
-    return Transform(FittedTransform(folder.read(fit.file)), allow_code)
+    return Transform(FittedTransform(folder.read(fit.file), serves=True), allow_code)
 
 
 class Transform:

@@ -6,8 +6,8 @@ from shardmill.transforms.feature import chains_of, kinds_of, load_files
 from shardmill.transforms.program import partial_routes, run_routes
 from shardmill.transforms.statistics.passes import (
     BatchSummarizer,
+    RunningSummaries,
     fit_pass,
-    merge_all,
     needs_by_pass,
 )
 
@@ -26,8 +26,10 @@ class Fitted:
         self.chain.types(kinds_of(schema), self.known)
         batches = [self.batch.slice(n, batch_size) for n in range(0, len(self.batch), batch_size)]
         for needs in needs_by_pass(chains):
-            summaries = map(BatchSummarizer(needs, schema, self.known).of_batch, batches)
-            self.known = fit_pass(needs, merge_all(needs, summaries), schema, self.known)
+            summarizer, running = BatchSummarizer(needs, schema, self.known), RunningSummaries()
+            for batch in batches:
+                summarizer.add(running, batch)
+            self.known = fit_pass(needs, running.result(), schema, self.known)
         stops = {"y": (self.chain, len(self.chain.steps))}
         self._routes = partial_routes(stops, kinds_of(schema), self.known)
 

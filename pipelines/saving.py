@@ -1,0 +1,148 @@
+"""The stages that save a fit's transforms, and compare the kernels with their graphs.
+
+A fit first stages drafts, which have the statistics and no graph. Where kernels can write every
+feature, the graph is saved only after the writing, so that a `GraphProcess` can do it meanwhile.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+
+from shardmill.dataset.folder import TRANSFORMS, DatasetFolder
+from shardmill.dataset.manifest import StoredFit
+from shardmill.dataset.staged import stage
+from shardmill.errors import ShardmillError, quote
+from shardmill.io_connectors.format import Sink
+from shardmill.io_connectors.scan import Task
+from shardmill.pipelines.graph_process import graph_process_of, saved_and_applied
+from shardmill.pipelines.inputs import View
+from shardmill.pipelines.job import Job, KernelsDiffer
+from shardmill.pipelines.stages import Reduce, Stage, State
+from shardmill.pipelines.write import Target, transform_in
+from shardmill.recipe.variants import BASE
+from shardmill.transforms.feature import Known
+from shardmill.transforms.rows.steps import key_of
+from shardmill.transforms.sharing import shared
+from shardmill.transforms.transform import FittedTransform
+from shardmill.transforms.variants import choose_stops, place
+
+_ROWS_COMPARED = 2000
+_TASKS_SAMPLED = 3
+_SAVING = "Saving the transform"
+
+
+@dataclass(frozen=True)
+class Saver:
+    job: Job
+    target: Target
+    views: Mapping[str, View]
+    tasks: Sequence[Task]
+    """A few, to take rows from."""
+
+    @classmethod
+    def of(
+        cls, job: Job, target: Target, views: Mapping[str, View], tasks: Sequence[Task]
+    ) -> "Saver":
+        steps = range(_TASKS_SAMPLED)
+        chosen = {(len(tasks) - 1) * step // steps[-1] for step in steps}
+        return cls(job, target, views, [tasks[number] for number in sorted(chosen)])
+
+    def draft_stage(self) -> Stage:
+        """Puts a fit in the state, whose files are staged."""
+        return Reduce(self._draft)
+
+    def hand_over_stage(self) -> Stage:
+        return Reduce(self._hand_over)
+
+    def finish_stage(self) -> Stage:
+        """Replaces any drafts. It raises `KernelsDiffer` if a graph gives other values."""
+        return Reduce(self._finish, _SAVING)
+
+    def _draft(self, _: object, state: State) -> State:
+        target, rows = self.target, functools.partial(self._rows, self.tasks[:1])
+        given = target.output.format, self.views, state.schema, state.known, rows
+        fit = stage_drafts(target.folder, *given).model_copy(update={"inputs_key": target.fit_key})
+        # The transform holds the statistics, and the state goes to every worker.
+        return replace(state, known={}, fit=fit)
+
+    def _hand_over(self, _: object, state: State) -> State:
+        assert state.fit is not None
+        if process := graph_process_of(self.job.run_id):
+            process.submit(transform_in(self.target.folder, state.fit), self._rows(self.tasks))
+        return state
+
+    def _finish(self, _: object, state: State) -> State:
+        assert state.fit is not None
+        rows = functools.cache(functools.partial(self._rows, self.tasks))
+        finish = functools.partial(self._finished, rows)
+        return replace(state, fit=finish_drafts(self.target.folder, state.fit, finish))
+
+    def _finished(
+        self, rows: Callable[[], pa.RecordBatch], draft: FittedTransform
+    ) -> FittedTransform:
+        if not (self.job.uses_kernels and draft.kernel_features):
+            return draft.finished()
+        process = graph_process_of(self.job.run_id)
+        finished, sample, expected = (process and process.result()) or saved_and_applied(
+            draft, rows()
+        )
+        found = draft.with_kernels.apply(sample, draft.kernel_features)
+        if name := found.first_difference(expected):
+            raise KernelsDiffer(f"the kernels for {quote(name)} did not give the graph's values")
+        return finished
+
+    def _rows(self, tasks: Sequence[Task]) -> pa.RecordBatch:
+        """The first of each task. What is wrong with them is left for a pass to report."""
+        reader, parts = replace(self.job.reader, checksums=None), []
+        for task in tasks:
+            chunk = reader.no_rows()
+            with contextlib.suppress(ShardmillError):
+                chunk = next(reader.chunks(task), chunk)
+            batch = self.job.processor.select(chunk).inputs.batch
+            parts.append(batch.slice(0, _ROWS_COMPARED // len(tasks)))
+        return pa.concat_batches(parts)
+
+
+def stage_drafts(
+    folder: DatasetFolder,
+    sink: Sink,
+    views: Mapping[str, View],
+    schema: pa.Schema,
+    known: Known,
+    some_rows: Callable[[], pa.RecordBatch],
+) -> StoredFit:
+    """`some_rows` gives those on which to decide what variants share."""
+    chains = {name: view.chains for name, view in views.items()}
+    stops, placements, fits = {}, {}, {}
+    if len(chains) > 1:
+        stops = choose_stops(chains, some_rows(), known, functools.partial(encoded_size, sink))
+        placements = place(chains, stops, {name: key_of(v.rows) for name, v in views.items()})
+    for name, own in chains.items():
+        staged = _staged(folder, FittedTransform.draft(own, schema, known, stops))
+        fits[name] = staged.model_copy(update={"placement": placements.get(name)})
+    return fits.pop(BASE).model_copy(update={"variants": fits})
+
+
+def finish_drafts(
+    folder: DatasetFolder,
+    fit: StoredFit,
+    finish: Callable[[FittedTransform], FittedTransform] = FittedTransform.finished,
+) -> StoredFit:
+    # The recipe's own comes last, so that its graph is still at hand for the writing.
+    variants = {name: finish_drafts(folder, own, finish) for name, own in fit.variants.items()}
+    finished = finish(draft := transform_in(folder, fit))
+    file = _staged(folder, finished).file if draft.is_draft else fit.file
+    return fit.model_copy(update={"file": file, "variants": variants})
+
+
+def _staged(folder: DatasetFolder, transform: FittedTransform) -> StoredFit:
+    file = stage(folder, TRANSFORMS, "0", ".zip", transform.data)
+    shared(file.sha256, lambda: transform)
+    return StoredFit(file=file, key=transform.key)
+
+
+def encoded_size(sink: Sink, batch: pa.RecordBatch) -> int:
+    return int(sink.sizes(sink.encode(batch), batch.schema).sum()) if len(batch) else 0

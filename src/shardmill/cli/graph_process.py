@@ -1,0 +1,19 @@
+"""The program that a build starts as its `GraphProcess`."""
+
+import gc
+import os
+import sys
+
+from shardmill.cli.main import quick_import
+from shardmill.frameworks import set_import_context
+from shardmill.pipelines.graph_process import serve
+
+if __name__ == "__main__":
+    gc.disable()
+    set_import_context(quick_import)
+    # Whatever a library prints must not get into the answer.
+    answers = open(os.dup(1), "wb")  # noqa: SIM115 - it lasts as long as the process
+    os.dup2(2, 1)
+    serve(sys.stdin.buffer, answers)
+    # Taking TensorFlow's objects apart would take a second.
+    os._exit(0)

@@ -1,0 +1,136 @@
+"""Compiles kernels, and gives them the few machine instructions that Numba has no name for.
+
+Nothing here checks bounds. Each kernel says what its caller must have made room for.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic
+
+from shardmill.arrow.arrays import Array
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+SLACK = 16
+"""How many bytes `copy` may overwrite after those that it was asked to."""
+
+# Numba would import the rest of itself in the first call of a kernel, outside the import's context.
+cpu_target.target_context.refresh()
+
+_WORD, _BYTE = ir.IntType(64), ir.IntType(8)
+
+
+def kernel(function: F) -> F:
+    """Compiles on the first call, and keeps the code on disk if any folder for it is writable."""
+    compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
+    with contextlib.suppress(RuntimeError):
+        compiled.enable_caching()
+    return cast(F, compiled)
+
+
+def inlined(function: F) -> F:
+    """For a function that only kernels call. It counts no references, so it may not allocate."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+    return cast(F, numba.njit(forceinline=True, error_model="numpy", **options)(function))
+
+
+def _address(context: Any, builder: Any, kind: Any, array: Any, place: Any, item: Any) -> Any:
+    start = builder.bitcast(
+        context.make_array(kind)(context, builder, array).data, _BYTE.as_pointer()
+    )
+    return builder.bitcast(builder.gep(start, [place]), item.as_pointer())
+
+
+@intrinsic
+def load_word(_: Any, data: Any, place: Any) -> Any:
+    """The eight bytes from a place on."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(_address(context, builder, data, *values, _WORD), align=1)
+
+    return types.uint64(data, types.int64), emit
+
+
+@intrinsic
+def store_word(_: Any, data: Any, place: Any, word: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        builder.store(values[2], _address(context, builder, data, *values[:2], _WORD), align=1)
+
+    return types.void(data, types.int64, types.uint64), emit
+
+
+@intrinsic
+def lowest_bit(_: Any, word: Any) -> Any:
+    """The position of the lowest bit that is set."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.cttz(values[0], ir.IntType(1)(0))
+
+    return types.int64(types.uint64), emit
+
+
+@intrinsic
+def bytes_between(_: Any, data: Any, place: Any, low: Any, high: Any) -> Any:
+    """A bit for each of 64 bytes, which is set if the byte is from `low` to `high`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vector = ir.VectorType(_BYTE, 64)
+
+        def repeated(byte: Any) -> Any:
+            one = builder.insert_element(vector(ir.Undefined), byte, _WORD(0))
+            return builder.shuffle_vector(one, one, ir.VectorType(ir.IntType(32), 64)(None))
+
+        found = builder.load(_address(context, builder, data, *values[:2], vector), align=1)
+        above = builder.sub(found, repeated(values[2]))
+        width = repeated(builder.sub(values[3], values[2]))
+        return builder.bitcast(builder.icmp_unsigned("<=", above, width), _WORD)
+
+    return types.uint64(data, types.int64, types.uint8, types.uint8), emit
+
+
+@intrinsic
+def prefetch(_: Any, data: Any, place: Any) -> Any:
+    """Asks for the byte at a place to be brought into the processor's cache."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        address, number = _address(context, builder, data, *values, _BYTE), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, number, number, number])
+        function = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind)
+        builder.call(function, [address, number(0), number(3), number(1)])
+
+    return types.void(data, types.int64), emit
+
+
+@inlined
+def copy(target: Array, place: int, source: Array, start: int, size: int) -> None:
+    """Copies whole words, which for a short value is much faster than its exact bytes."""
+    if start + size + SLACK > len(source):
+        for step in range(size):
+            target[place + step] = source[start + step]
+        return
+    store_word(target, place, load_word(source, start))
+    store_word(target, place + 8, load_word(source, start + 8))
+    step = SLACK
+    while step < size:
+        store_word(target, place + step, load_word(source, start + step))
+        store_word(target, place + step + 8, load_word(source, start + step + 8))
+        step += SLACK
+
+
+@inlined
+def load_bytes(data: Array, start: int, size: int) -> Any:
+    """Up to eight bytes as a word, the first of them lowest."""
+    if start + 8 <= len(data):
+        # In two steps, because a shift by all 64 bits is undefined.
+        half = numba.uint64(4 * min(size, 8))
+        return load_word(data, start) & ~(~numba.uint64(0) << half << half)
+    word = numba.uint64(0)
+    for step in range(size):
+        word |= numba.uint64(data[start + step]) << numba.uint64(8 * step)
+    return word

@@ -41,6 +41,22 @@ def _start_of(labels, rows):
     return ours.index(labels.astype(np.uint8).tobytes())
 
 
+def with_parquet(ours, theirs, run):
+    """Every id must be equal, and every float to its last few bits."""
+    rows, start = shardmill.open(ours), 0
+    for expected in parquet.ParquetFile(theirs / "rows.parquet").iter_batches(100_000):
+        found = rows.skip(start).take(len(expected)).to_arrow()
+        for name, column in zip(expected.schema.names, expected.columns, strict=True):
+            own = found[name].combine_chunks()
+            if name in workloads.NUMBERS:
+                np.testing.assert_allclose(own, column, rtol=2e-7, atol=1e-9)
+            else:
+                assert own.equals(column.cast(own.type)), name
+        start += len(expected)
+    assert start == len(rows)
+    return f"the same in all {start:,} rows"
+
+
 def with_ray(ours, theirs, run):
     """Ray keeps no order of rows, and numbers categories by name."""
     rows = shardmill.open(ours).to_arrow()

@@ -1,6 +1,7 @@
 """Times `shardmill build` beside its peers, as whole commands, and checks that they agree."""
 
 import argparse
+import functools
 import json
 import shutil
 import sys
@@ -8,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from benchmarks import agreement, subword, workloads
-from benchmarks.measuring import SHARDMILL, WORK, fresh, median, print_machine, print_table
+from benchmarks.measuring import SHARDMILL, WORK, fresh, median, print_machine, print_table, warm_up
 from benchmarks.peers.environment import peer_command
 
 OURS, THEIRS = WORK / "shardmill", WORK / "peer"
@@ -22,6 +23,8 @@ class Peer:
     commands: dict[str, list]
     """Ways to run it, of which the fastest counts."""
     agreement: Callable
+    format: str = "tfrecord"
+    """What shardmill writes beside it."""
 
 
 def stock(workload, data, workers):
@@ -47,15 +50,26 @@ def contest(workload, scale, stock_workers):
     else:
         command = peer_command("with_datasets.py", "words", data, THEIRS)
         other = Peer("`datasets`", {"": command}, agreement.with_datasets)
+    polars, duckdb = (
+        peer_command(f"with_{n}.py", workload, data, THEIRS) for n in ("polars", "duckdb")
+    )
+    ways = {", streaming": polars}, {", in memory": [*polars, "memory"]}
+    peers = [Peer("Polars", way, agreement.with_parquet, "parquet") for way in ways]
+    peers.append(Peer("DuckDB", {"": duckdb}, agreement.with_parquet, "parquet"))
     recipe = workloads.recipe_file(WORK, workload, rows, OURS)
-    return recipe, [stock(workload, data, stock_workers), other]
+    return recipe, [*peers, stock(workload, data, stock_workers), other]
 
 
-def compare(workload, scale, runs, stock_workers):
+def compare(workload, scale, runs, stock_workers, names):
     recipe, peers = contest(workload, scale, stock_workers)
-    ours = median(fresh(OURS, [*SHARDMILL, "build", recipe]) for _ in range(runs))
-    for peer in peers:
-        tried, said = {}, {}
+
+    @functools.cache
+    def build(format):
+        command = [*SHARDMILL, "build", recipe, "--set", f"output.format={format}"]
+        return median(fresh(OURS, command) for _ in range(runs))
+
+    for peer in (each for each in peers if not names or each.name.strip("`") in names):
+        ours, tried, said = build(peer.format), {}, {}
         for way, command in peer.commands.items():
             tried[way] = fresh(THEIRS, command)
             said[way] = peer.agreement(OURS, THEIRS, tried[way])
@@ -66,7 +80,7 @@ def compare(workload, scale, runs, stock_workers):
             "Workload": TITLES.get(workload, f"`{workload}`"),
             "Peer": peer.name + way,
             "Its time": f"{theirs.seconds:.1f} s" + "".join(f" ({each})" for each in others),
-            "shardmill": f"{ours.seconds:.1f} s",
+            "shardmill": f"{ours.seconds:.1f} s to `{peer.format}`",
             "Faster by": f"{theirs.seconds / ours.seconds:.2f}×",
             "Its peak": theirs.peak,
             "shardmill's": ours.peak,
@@ -82,16 +96,19 @@ def main():
         "--runs", type=int, help="for a median: by default 3, or 1 at another scale"
     )
     parser.add_argument("--stock-workers", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--peers", nargs="+", default=[], help="such as Polars. By default all")
     arguments = parser.parse_args()
     runs, found = arguments.runs or (3 if arguments.scale == 1 else 1), []
+    options = arguments.scale, runs, arguments.stock_workers, arguments.peers
 
     def rows():
         for workload in arguments.workloads:
-            for row in compare(workload, arguments.scale, runs, arguments.stock_workers):
+            for row in compare(workload, *options):
                 found.append(row)
                 yield row.values()
 
     print_machine()
+    warm_up()
     header = ["Workload", "Peer", "Its time", "shardmill", "Faster by", "Its peak", "shardmill's"]
     print_table([*header, "Outputs"], rows())
     (WORK / f"building-{arguments.scale}.json").write_text(json.dumps(found))

@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.measuring import WORK
 
 TARGET = Path(__file__).resolve().parents[1] / "docs" / "images" / "speed.svg"
-LABELS, PANEL, ROW = 290, 300, 44
+LABELS, PANEL, ROW = 330, 300, 44
 
 
 def text(x, y, words, more=""):
@@ -33,7 +33,7 @@ def main():
     for number, row in enumerate(usual):
         top, workload = 48 + ROW * number, row["Workload"]
         parts.append(text(10, top + 8, workload, 'font-weight="bold"'))
-        for place, name in enumerate((row["Peer"].split(",")[0], "shardmill")):
+        for place, name in enumerate((row["Peer"], "shardmill")):
             parts.append(text(LABELS - 6, top + 17 * place, name, 'text-anchor="end"'))
     size = f'width="{LABELS + 2 * PANEL}" height="{36 + ROW * len(usual)}"'
     font = 'font-family="sans-serif" font-size="12"'

@@ -1,5 +1,6 @@
 """Times whole commands, and prints tables."""
 
+import compileall
 import contextlib
 import os
 import platform
@@ -13,6 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+
+from benchmarks import workloads
 
 WORK = Path(__file__).resolve().parents[1] / "out" / "benchmarks"
 SHARDMILL = [sys.executable, "-m", "shardmill"]
@@ -66,6 +69,16 @@ def fresh(output: Path, command: Sequence[object], cores: Sequence[int] | None =
     remove_output(output)
     os.sync()
     return measure(command, cores)
+
+
+def warm_up() -> None:
+    """Does what only an install's first builds do: compiles the modules, and then the kernels."""
+    source = WORK.parents[1] / "src" / "shardmill"
+    for folder in (source, *filter(Path.is_symlink, source.iterdir())):
+        compileall.compile_dir(folder, quiet=1)
+    for workload in workloads.ROWS:
+        recipe = workloads.recipe_file(WORK, workload, 3000, WORK / "warm")
+        fresh(WORK / "warm", [*SHARDMILL, "build", recipe])
 
 
 def median(runs: Iterable[Run]) -> Run:

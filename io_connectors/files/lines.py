@@ -203,9 +203,9 @@ class TextReader:
             return data
         return self._decoder.decode(data, final=self.ended).encode("utf-8", "surrogateescape")
 
-    def read_more(self, pending: int) -> bytes:
+    def read_more(self, pending: int, batch: int = BATCH_BYTES) -> bytes:
         """Reads a batch, or as much again as is pending, to keep the work on a long row linear."""
-        size = max(BATCH_BYTES, min(pending, MAX_ROW_BYTES // 4, MAX_ROW_BYTES + 1 - pending))
+        size = max(batch, min(pending, MAX_ROW_BYTES // 4, MAX_ROW_BYTES + 1 - pending))
         return self.read_some(self._back_to_line_end(size) if self._revisits else size)
 
     def block(self, data: bytes) -> TextBlock:

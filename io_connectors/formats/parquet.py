@@ -17,9 +17,9 @@ from shardmill.io_connectors.format import DamagedRow, ShardBytes, ShardReader, 
 from shardmill.io_connectors.formats.binary import BinarySink
 from shardmill.io_connectors.formats.blocks import CACHE, BlockCutter, by_block
 from shardmill.io_connectors.formats.column_streams import as_lists, retyped, stream_specs
+from shardmill.limits import batch_bytes
 from shardmill.storage import NewFile
 
-_GROUP_BYTES = 4 << 20
 # Parsed, a footer takes about this many times its stored size.
 _FOOTER_GROWTH = 10
 
@@ -124,7 +124,7 @@ class _ParquetWriter(ShardWriter):
         self._file = file
         self._schema = pa.schema([(column.name, _stored_type(column.type)) for column in schema])
         self._sections = _Sections()
-        self._cutter = BlockCutter(_GROUP_BYTES)
+        self._cutter = BlockCutter(batch_bytes(len(schema)))
         self._group_rows = [0]
         self._parquet = pq.ParquetWriter(
             self._sections, self._schema, compression="zstd", write_page_checksum=True

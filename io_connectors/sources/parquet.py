@@ -33,7 +33,7 @@ from shardmill.io_connectors.columns import (
 )
 from shardmill.io_connectors.files.source import FilePartition, sample_files
 from shardmill.io_connectors.source import Reading, Request, Survey, SurveyRevised
-from shardmill.limits import BATCH_BYTES
+from shardmill.limits import batch_bytes
 from shardmill.storage import FileInfo
 
 _LOGS = {"_delta_log": "a Delta Lake", ".hoodie": "a Hudi"}
@@ -342,7 +342,7 @@ def _columns(
                 columns |= _beyond_nanoseconds(coarse, columns)
             yield batch.num_rows, columns
             size = sum(array.get_total_buffer_size() for array in columns.values())
-            growth = min(BATCH_BYTES / max(size, 1), _BATCH_GROWTH)
+            growth = min(batch_bytes(batch.num_columns) / max(size, 1), _BATCH_GROWTH)
             for reader, _ in readers:
                 reader.set_batch_size(min(int(batch.num_rows * growth), _MOST_BATCH_ROWS) or 1)
 

@@ -12,7 +12,7 @@ from pydantic import Field
 
 from shardmill.arrow.arrays import Ints, Mask, offsets_of
 from shardmill.errors import printable, quote
-from shardmill.limits import BATCH_BYTES
+from shardmill.limits import BATCH_BYTES, batch_bytes
 from shardmill.options import Record
 from shardmill.storage import shown
 
@@ -180,7 +180,7 @@ def coalesce(chunks: Iterable[Chunk], largest_partition: int) -> Iterator[Chunk]
         waiting.append(chunk)
         # Each array and reject costs memory of its own, however few bytes of data it holds.
         size += chunk.batch.nbytes + 256 * (chunk.batch.num_columns + len(chunk.rejects))
-        if size >= BATCH_BYTES // 2 or len(waiting) >= most:
+        if size >= batch_bytes(chunk.batch.num_columns) // 2 or len(waiting) >= most:
             yield join_chunks(waiting)
             waiting, size = [], 0
     if waiting:

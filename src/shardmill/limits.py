@@ -16,3 +16,8 @@ MAX_RECIPE_BYTES = 8 << 20
 
 BATCH_BYTES = 4 << 20
 """What one Arrow batch aims to hold. A single larger row travels alone."""
+
+
+def batch_bytes(columns: int) -> int:
+    """More for a wide table, since each column of a batch has a cost however few rows it has."""
+    return min(max(BATCH_BYTES, columns << 15), 16 * BATCH_BYTES)

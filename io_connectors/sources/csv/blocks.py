@@ -15,6 +15,7 @@ from shardmill.io_connectors.files.lines import HEAD_BYTES, TextBlock, line_star
 from shardmill.io_connectors.sources.csv import footers
 from shardmill.io_connectors.sources.csv.dialect import Dialect, RawRow, whole_lines, with_line_end
 from shardmill.io_connectors.sources.csv.layout import CsvLayout
+from shardmill.limits import batch_bytes
 from shardmill.storage import FileInfo
 
 _WINDOWS = (HEAD_BYTES, 16 * HEAD_BYTES, 256 * HEAD_BYTES)
@@ -41,13 +42,15 @@ def row_blocks(
     `first_size` keeps the first block small, for a caller that may want no more.
     """
     head = layout.head_size if start == layout.form.skip else 0
-    pending = b""
+    pending, batch = b"", batch_bytes(len(layout.names))
     passed_over = _counted({"lines above a header": layout.titles if head else 0})
     with open_text(layout.file, layout.form, start, stop) as reader:
         while not reader.ended:
             reader.check_row_size(len(pending))
             pending += (
-                reader.read_some(first_size) if first_size else reader.read_more(len(pending))
+                reader.read_some(first_size)
+                if first_size
+                else reader.read_more(len(pending), batch)
             )
             first_size = None
             if head:

@@ -24,20 +24,21 @@ SLACK = 16
 cpu_target.target_context.refresh()
 
 _WORD, _BYTE = ir.IntType(64), ir.IntType(8)
+# Without Numba's runtime a kernel cannot allocate, and counts no references in its loops.
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
 def kernel(function: F) -> F:
     """Compiles on the first call, and keeps the code on disk if any folder for it is writable."""
-    compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
+    compiled = numba.njit(nogil=True, **_OPTIONS)(function)
     with contextlib.suppress(RuntimeError):
         compiled.enable_caching()
     return cast(F, compiled)
 
 
 def inlined(function: F) -> F:
-    """For a function that only kernels call. It counts no references, so it may not allocate."""
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
-    return cast(F, numba.njit(forceinline=True, error_model="numpy", **options)(function))
+    """For a function that only kernels call."""
+    return cast(F, numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function))
 
 
 def _address(context: Any, builder: Any, kind: Any, array: Any, place: Any, item: Any) -> Any:

@@ -1,0 +1,109 @@
+"""A build writes with kernels, saves its graph meanwhile, and compares the two."""
+
+import json
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import shardmill
+from shardmill.frameworks import tf, tft
+from shardmill.transforms.ops.scale import Log1p
+from tests.pipelines.small import build, column, numbers, recipe
+
+pytestmark = [pytest.mark.quick, pytest.mark.usefixtures("folder")]
+
+FEATURES = {
+    "y": {"from": "n", "ops": ["log1p", "z_score"]},
+    "id": {"from": "n", "ops": ["vocabulary"]},
+}
+LOGS = np.log1p(np.arange(500))
+EXPECTED = (LOGS - LOGS.mean()) / LOGS.std()
+
+
+@pytest.fixture
+def wrong_kernel(monkeypatch):
+    def kernel(self, column, context):
+        return column.holding(np.log(column.numbers() + 2))
+
+    monkeypatch.setattr(Log1p, "kernel", kernel)
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {},
+        {"features": FEATURES | {"bucket": {"from": "n", "ops": ["bucketize"]}}},
+        {"variants": {"small": {"features": {"id": {"from": "n", "ops": ["label"]}}}}},
+    ],
+    ids=["only kernels", "beside the graph", "variants"],
+)
+def test_a_wrong_kernel_leaves_no_trace(wrong_kernel, more):
+    result = build(numbers(500), **{"features": FEATURES} | more)
+    assert result.rescans == ['the kernels for "y" did not give the graph\'s values']
+    np.testing.assert_allclose(column("y"), EXPECTED, atol=1e-6)
+    assert shardmill.load_transform("out").statistics("y")[0]["mean"] == pytest.approx(LOGS.mean())
+
+
+def test_a_wrong_kernel_is_found_against_a_stored_fit(request):
+    Path("a.csv").write_text(numbers(500))
+    shardmill.fit(recipe(features=FEATURES))
+    request.getfixturevalue("wrong_kernel")
+    assert shardmill.build(recipe(features=FEATURES)).rescans
+    np.testing.assert_allclose(column("y"), EXPECTED, atol=1e-6)
+
+
+def test_a_kernel_is_not_used_for_the_graph_of_an_earlier_op(monkeypatch):
+    build(numbers(500), features=FEATURES)
+    fitted = shardmill.load_transform("out").__shardmill_fitted__()
+    monkeypatch.setattr(Log1p, "version", Log1p.version + 1)
+    assert fitted.kernel_features == ["id"]
+
+
+def test_no_draft_is_left_in_the_dataset():
+    build(numbers(500), features=FEATURES)
+    assert len(list(Path("out").rglob("*.zip"))) == 1
+
+
+BUILD = """
+import json, sys
+import shardmill
+from shardmill.pipelines import update
+update._WORTH_A_PROCESS = 0
+sys.executable = sys.argv[2]
+shardmill.build(json.loads(sys.argv[1]))
+print("tensorflow" in sys.modules)
+"""
+
+
+@pytest.mark.parametrize("python", [sys.executable, "/bin/false", "/nowhere"])
+def test_another_process_saves_the_graph_if_it_can(python):
+    if python == sys.executable and shardmill.threads.usable_cores() < 2:
+        pytest.skip("one core has no use for a second process")
+    Path("a.csv").write_text(numbers(500))
+    command = [sys.executable, "-c", BUILD, json.dumps(recipe(features=FEATURES)), python]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert done.stdout.strip() == str(python != sys.executable)
+    np.testing.assert_allclose(column("y"), EXPECTED, atol=1e-6)
+    layer = tft.TFTransformOutput("out/transform")
+    served = layer.transform_raw_features({"n": tf.range(500, dtype=tf.int64)})
+    assert (served["y"].numpy().tolist(), served["id"].numpy().tolist()) == (
+        column("y"),
+        column("id"),
+    )
+
+
+def test_features_that_differ_only_in_statistics_share_a_function():
+    text = "a,b,c,d\n" + "".join(f"{n},{n * n},x{n % 3},y{n % 5}\n" for n in range(30))
+    ops = {"a": "z_score", "b": "z_score", "c": "vocabulary", "d": "vocabulary"}
+    build(text, features={name: {"ops": [op]} for name, op in ops.items()})
+    transform = shardmill.load_transform("out")
+    fitted = transform.__shardmill_fitted__()
+    assert len({fitted.calls(name)[0].function for name in ops}) == 2
+    served = transform({"a": [0], "b": [0], "c": ["y1"], "d": ["y1"]})
+    squares = np.arange(30) ** 2
+    assert [served[name][0] for name in "cd"] == [1, 3]
+    assert math.isclose(served["b"][0], -squares.mean() / squares.std(), rel_tol=1e-6)

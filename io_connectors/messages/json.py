@@ -24,14 +24,20 @@ from shardmill.io_connectors.messages.format import (
     fixed_reading,
 )
 from shardmill.io_connectors.source import Request, Survey
-from shardmill.io_connectors.sources.json.exact import LossyWidening, TypeMismatch, converter
+from shardmill.io_connectors.sources.json.exact import (
+    LossyWidening,
+    TypeMismatch,
+    converter,
+    to_arrow,
+)
 from shardmill.io_connectors.sources.json.fast import FastParser
+from shardmill.io_connectors.sources.json.long_rows import BLANK, parse_text
 from shardmill.io_connectors.sources.json.source import Objects, survey_objects
 from shardmill.io_connectors.sources.json.types import (
     NotARow,
     Projection,
+    as_row,
     infer,
-    parse_row,
     parsed_type,
 )
 
@@ -91,7 +97,7 @@ class _JsonParser(MessageParser):
             except TypeMismatch as mismatch:
                 faults[place] = _fault(mismatch)
         for shape, objects in by_shape.items():
-            found.append((pa.array(list(objects.values()), shape.row), np.array(list(objects))))
+            found.append((to_arrow(objects.values(), shape.row), np.array(list(objects))))
         if by_shape and not fast:
             self._usual = max(by_shape, key=lambda shape: len(by_shape[shape]))
         return [conformed(_columns(rows), own, self._reading, faults) for rows, own in found]
@@ -111,8 +117,8 @@ def _objects(texts: pa.LargeBinaryArray, places: Ints, faults: Faults) -> Object
     objects = {}
     for place, text in zip(places.tolist(), texts.take(places).to_pylist(), strict=True):
         try:
-            if row := text.decode().removeprefix("\ufeff").strip(" \t\r\n"):
-                objects[place] = parse_row(row)
+            if (value := parse_text(text)) is not BLANK:
+                objects[place] = as_row(value)
             else:
                 faults[place] = EMPTY
         except UnicodeDecodeError:

@@ -287,3 +287,14 @@ def test_a_second_build_of_the_whole_folder_leaves_out_its_output_and_stray_file
     recipe["features"] = {"text": {"ops": ["words", "vocabulary"]}}
     assert shardmill.build(recipe).rows_written == 3
     assert not shardmill.build(recipe).changed
+
+
+def test_objects_whose_keys_are_data_are_kept_as_text(cli):
+    rows = [{"id": n, "m": [{f"u{n}": 1}]} for n in range(600)]
+    Path("a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    result, recipe = init_and_build(cli, "a.jsonl")
+    assert (result.rows_written, recipe["columns"]) == (600, {"m": "string"})
+    Path("b.jsonl").write_text("\n".join(json.dumps(row["m"][0]) for row in rows))
+    done = cli("init", "b.jsonl")
+    assert done.code == 1
+    assert "b.jsonl: the rows have at least 600 different keys" in done.err

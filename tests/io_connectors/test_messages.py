@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardmill.chunks import Origin
-from shardmill.errors import RecipeError
+from shardmill.errors import DataError, RecipeError
 from shardmill.io_connectors.formats.tfrecord.framing import frame
 from shardmill.io_connectors.messages import format
 from shardmill.io_connectors.messages.format import TIME, MessageBatch
@@ -288,3 +288,17 @@ def test_a_sample_of_only_bad_messages_takes_the_recipe_at_its_word():
 def test_wrong_options(options, problem):
     with pytest.raises(RecipeError, match=problem):
         source(**options)
+
+
+def test_keys_that_are_data_are_refused_until_their_column_is_text():
+    texts = [b'{"m":{"u%d":1}}' % n for n in range(600)]
+    with pytest.raises(DataError, match=r'column "m": .* Declare "m" as string'):
+        source().survey(sample(texts), Request(None, {}))
+    schema = source().survey(sample(texts), Request(None, {"m": pa.string()})).schema
+    assert decode(texts, schema) == ([{"m": f'{{"u{n}":1}}'} for n in range(600)], {})
+
+
+def test_a_long_message_is_parsed_in_pieces():
+    row = {"n": list(range(100_000)), "text": 7}
+    schema = pa.schema({"n": pa.list_(pa.int32()), "text": pa.string()})
+    assert decode([json.dumps(row).encode()], schema) == ([row | {"text": "7"}], {})

@@ -1,10 +1,11 @@
 """Converts parsed JSON values one at a time. It is slow, but knows which value is at fault."""
 
 import decimal
+import itertools
 import math
 import re
 from collections import UserString
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import pyarrow as pa
@@ -17,15 +18,17 @@ from shardmill.io_connectors.sources.json.types import (
     DuplicateValues,
     JsonInteger,
     JsonNumber,
+    LongArray,
     Projection,
     is_unicode,
     kind_name,
     to_json,
+    used_part,
 )
 from shardmill.limits import MAX_NESTING
 
 Converter = Callable[[Any], Any]
-"""Turns a parsed value that is not null into what `pa.array` takes, or raises `TypeMismatch`."""
+"""Turns a parsed value that is not null into what `to_arrow` takes, or raises `TypeMismatch`."""
 
 _NUMBER = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,9})?|NaN|-?Infinity")
 _NOT_ZERO = re.compile(r"[^eE]*[1-9]")
@@ -57,6 +60,10 @@ class _QuotedNumber(JsonNumber):
     __slots__ = ()
 
 
+class _HoldsLongArray(dict[str, Any]):
+    """A converted object with a long array somewhere inside."""
+
+
 class LossyWidening(TypeMismatch):
     """A valid integer that the column cannot hold, once other values have widened its type."""
 
@@ -81,13 +88,40 @@ def converter(kind: pa.DataType, projection: Projection, is_fixed: bool = False)
     return lambda value: number(_as_number(value, kind, projection), kind, projection)
 
 
+def to_arrow(converted: Iterable[Any], kind: pa.DataType) -> pa.Array:
+    """The items of a long array are Arrow's already, and `pa.array` would box each again."""
+    parts = []
+    for is_long, group in itertools.groupby(converted, _holds_long_array):
+        values = list(group)
+        parts += [_long_value(v, kind) for v in values] if is_long else [pa.array(values, kind)]
+    return parts[0] if len(parts) == 1 else pa.concat_arrays([pa.array([], kind), *parts])
+
+
+def _holds_long_array(value: Any) -> bool:
+    """Only an object or another long array can hold one."""
+    return type(value) in (pa.ChunkedArray, _HoldsLongArray)
+
+
+def _long_value(value: Any, kind: pa.DataType) -> pa.Array:
+    if is_list(kind):
+        return pa.ListArray.from_arrays([0, len(value)], value.combine_chunks(), kind)
+    children = [to_arrow([value.get(field.name)], field.type) for field in kind]
+    return pa.StructArray.from_arrays(children, fields=list(kind))
+
+
 def _array_converter(kind: pa.DataType, projection: Projection, is_fixed: bool) -> Converter:
     convert_item = converter(kind.value_type, projection.items(), is_fixed)
 
-    def convert_value(value: Any) -> list[Any]:
-        if type(value) is not list:
+    def convert_value(value: Any) -> Any:
+        if type(value) is list:
+            return [None if item is None else convert_item(item) for item in value]
+        if type(value) is not LongArray:
             raise _conflict(value, kind, projection)
-        return [None if item is None else convert_item(item) for item in value]
+        used, parts = used_part(kind, projection).value_type, []
+        for run in value.runs:
+            items = run.as_arrow(kind.value_type, projection)
+            parts.append(to_arrow(convert_value(run.values()), used) if items is None else items)
+        return pa.chunked_array(parts, used)
 
     return convert_value
 
@@ -97,6 +131,7 @@ def _object_converter(kind: pa.DataType, projection: Projection, is_fixed: bool)
     converters = {
         field.name: converter(field.type, inner, is_fixed) for field, inner in wanted if inner
     }
+    nested = any(pa.types.is_nested(field.type) for field in kind)
 
     def convert_value(value: Any) -> dict[str, Any]:
         if type(value) is not dict:
@@ -118,6 +153,8 @@ def _object_converter(kind: pa.DataType, projection: Projection, is_fixed: bool)
                 except TypeMismatch as inner:
                     inner.keys.append(key)
                     raise
+        if nested and any(map(_holds_long_array, result.values())):
+            return _HoldsLongArray(result)
         return result
 
     return convert_value

@@ -15,6 +15,8 @@ from shardmill.io_connectors.sources.json.types import Projection, used_part, us
 
 _FEWEST_BYTES = 2048
 _BYTES_PER_FIELD = 64
+# Arrow needs ten times a row's text, so a longer row is parsed in pieces.
+_LONGEST_ROW = 4 << 20
 _SPACE = np.isin(np.arange(256), list(b" \t\r\n"))
 _MAY_UNDERFLOW = r"[0-9][eE]-0*[1-9][0-9][0-9]|\.0{200}"
 
@@ -37,7 +39,8 @@ class FastParser:
         """Parses what it safely can, and says which rows those were."""
         if texts.nbytes < self._fewest_bytes:
             return None
-        rows = np.flatnonzero(_look_like_objects(texts))
+        is_short = np.diff(unpack_bytes(texts)[1]) <= _LONGEST_ROW
+        rows = np.flatnonzero(_look_like_objects(texts) & is_short)
         texts = texts if len(rows) == len(texts) else texts.take(rows)
         if not (runs := list(self._good_runs(texts, 0, len(texts)))):
             return None

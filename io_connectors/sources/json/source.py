@@ -41,15 +41,24 @@ from shardmill.io_connectors.sources.json.exact import (
     LossyWidening,
     TypeMismatch,
     converter,
+    to_arrow,
 )
 from shardmill.io_connectors.sources.json.fast import FastParser
+from shardmill.io_connectors.sources.json.long_rows import BLANK, parse_text, stripped
+from shardmill.io_connectors.sources.json.sparse import (
+    Fill,
+    check_keys,
+    fill_of,
+    fullest,
+    thinned,
+)
 from shardmill.io_connectors.sources.json.types import (
+    LongArray,
     NotARow,
     Projection,
     as_row,
     infer,
     join,
-    parse_value,
     used_part,
 )
 from shardmill.limits import BATCH_BYTES
@@ -129,17 +138,18 @@ class JsonSource(LineSource):
                 parsed = self._parse_block(part, form, plan, path)
                 if parsed.row != plan.row:
                     # Reading on finds every revision at once, and not one for each attempt.
-                    plan = _ParsePlan(parsed.row, reading.request)
+                    plan = _ParsePlan(parsed.row, parsed.fill, reading.request)
                 elif plan is first_plan:
                     yield parsed.chunk(part, reading)
         if plan is not first_plan:
             names = named_columns(reading.request)
-            raise SurveyRevised(_survey(plan.row, names, reading.survey.notes))
+            raise SurveyRevised(_survey(plan.row, plan.fill, names, reading.survey.notes))
 
     def merge_file_surveys(self, a: Survey, b: Survey) -> Survey:
-        row = join(_row_type(a), _row_type(b))
+        row, fill = join(_row_type(a), _row_type(b)), fullest(_fill(a), _fill(b))
+        check_keys(row, fill, self.path[0])
         check_size(row, self.path[0])
-        return _survey(row, a.details["paths"] + b.details["paths"], a.notes + b.notes)
+        return _survey(row, fill, a.details["paths"] + b.details["paths"], a.notes + b.notes)
 
     def _parse_block(
         self, rows: TextRows, form: TextForm, plan: "_ParsePlan", path: str
@@ -150,7 +160,7 @@ class JsonSource(LineSource):
             parts.append(fast)
             left[fast[1]] = False
         if not left.any():
-            return _Parsed(plan.row, parts, {})
+            return _Parsed(plan.row, plan.fill, parts, {})
         objects, faults = self._parse(rows, np.flatnonzero(left), form)
         converted = plan.convert_value(objects, path)
         for index, mismatch in sorted(converted.mismatches.items()):
@@ -159,9 +169,9 @@ class JsonSource(LineSource):
                 raise lossy_widening(rows.locate(index), column, mismatch.reason, mismatch.kind)
             faults[index] = mismatch.fault
         if converted.row == plan.row:
-            array = pa.array(list(converted.objects.values()), plan.used)
+            array = to_arrow(converted.objects.values(), plan.used)
             parts.append((array, np.array(list(converted.objects), np.int64)))
-        return _Parsed(converted.row, parts, faults)
+        return _Parsed(converted.row, converted.fill, parts, faults)
 
     def _parse(
         self, rows: TextRows, indices: Ints, form: TextForm
@@ -170,22 +180,22 @@ class JsonSource(LineSource):
         texts = rows.texts if len(indices) == len(rows.texts) else rows.texts.take(indices)
         for index, text in zip(indices.tolist(), texts.to_pylist(), strict=True):
             try:
-                # Files that were joined end to end have byte order marks in the middle.
-                if line := text.decode().removeprefix("\ufeff").strip(" \t\r\n"):
-                    objects[index] = as_row(self.record(parse_value(line)))
+                if (value := parse_text(text)) is not BLANK:
+                    objects[index] = as_row(self.record(value))
             except UnicodeDecodeError as error:
                 # More of the row could show a column that the recipe does not use.
                 faults[index] = undecodable(text[error.start : error.end], form.encoding)
             except NotARow as error:
-                faults[index] = Fault(str(error), advice=self.syntax_advice(line))
+                faults[index] = Fault(str(error), advice=self.syntax_advice(stripped(text)))
         return objects, faults
 
 
 class _ParsePlan:
     """The parsers for one row type. They are built once, and not again for each small file."""
 
-    def __init__(self, row: pa.StructType, request: Request) -> None:
+    def __init__(self, row: pa.StructType, fill: Fill, request: Request) -> None:
         self.row = row
+        self.fill = fill
         self.projection = Projection.of(request)
         self.used = used_part(row, self.projection)
         self.most_rows = _MOST_CELLS // max(field_count(self.used), 1)
@@ -196,10 +206,9 @@ class _ParsePlan:
         """Converts rows, and infers a wider type from those that do not convert."""
         converted, mismatches = _convert_each(objects, self._converter)
         if not mismatches:
-            return _Converted(self.row, converted, {})
-        wider = _convert(
-            {index: objects[index] for index in mismatches}, self.row, self.projection, path
-        )
+            return _Converted(self.row, self.fill, converted, {})
+        left = {index: objects[index] for index in mismatches}
+        wider = _convert(left, self.row, self.fill, self.projection, path)
         return replace(wider, objects=dict(sorted((converted | wider.objects).items())))
 
 
@@ -210,7 +219,7 @@ def _plan_for(reading: Reading) -> _ParsePlan:
     for known, plan in _last_plan[:]:
         if known is reading:
             return plan
-    plan = _ParsePlan(_row_type(reading.survey), reading.request)
+    plan = _ParsePlan(_row_type(reading.survey), _fill(reading.survey), reading.request)
     _last_plan[:] = [(reading, plan)]
     return plan
 
@@ -218,6 +227,7 @@ def _plan_for(reading: Reading) -> _ParsePlan:
 @dataclass(frozen=True)
 class _Parsed:
     row: pa.StructType
+    fill: Fill
     parts: list[tuple[pa.StructArray, Ints]]
     faults: dict[int, Fault]
 
@@ -238,23 +248,36 @@ class _Parsed:
 @dataclass(frozen=True)
 class _Converted:
     row: pa.StructType
+    fill: Fill
     objects: Objects
     mismatches: dict[int, TypeMismatch]
 
 
 def _convert(
-    objects: Objects, known: pa.StructType, projection: Projection, path: str
+    objects: Objects, known: pa.StructType, known_fill: Fill, projection: Projection, path: str
 ) -> _Converted:
     """Widens a row type from the good rows alone, and converts those to it."""
     mismatches: dict[int, TypeMismatch] = {}
     while True:
-        row = infer(list(objects.values()), known, projection)
-        check_size(used_part(row, projection), path)
+        row, fill = _widened(list(objects.values()), known, known_fill, projection, path)
         converted, found = _convert_each(objects, converter(row, projection))
         mismatches |= found
         if not found or row == known:
-            return _Converted(row, converted, mismatches)
+            return _Converted(row, fill, converted, mismatches)
         objects = {index: objects[index] for index in converted}
+
+
+def _widened(
+    objects: list[Any], known: pa.StructType, fill: Fill, projection: Projection, path: str
+) -> tuple[pa.StructType, Fill]:
+    """Refuses a type that would cost too much, before any row is converted to it."""
+    row = infer(objects, known, projection)
+    if row != known:
+        used = used_part(row, projection)
+        fill = fullest(fill, fill_of(objects, used, projection))
+        check_keys(used, fill, path)
+        check_size(used, path)
+    return row, fill
 
 
 def _convert_each(
@@ -272,20 +295,18 @@ def _convert_each(
 def survey_objects(
     objects: list[Any], request: Request, path: str, notes: Iterable[str] = ()
 ) -> Survey:
-    return _survey(_sampled_type(objects, request, path), named_columns(request), notes)
-
-
-def _sampled_type(objects: list[Any], request: Request, path: str) -> pa.StructType:
     projection = Projection.of(request, sampling=True)
-    converted = _convert(dict(enumerate(objects)), pa.struct([]), projection, path)
-    # With no good row to go by, the bad ones give the columns, so that reading can name the fault.
-    row = converted.row if converted.objects else infer(objects, pa.struct([]), projection)
-    check_size(used_part(row, projection), path)
-    if request.columns is None:
-        return row
-    # Unused columns are listed too, but their faults must not decide anything.
-    seen = infer(objects, pa.struct([]), Projection(whole=True))
-    return _with_unused(row, seen, projection)
+    converted = _convert(dict(enumerate(objects)), pa.struct([]), {}, projection, path)
+    row, fill = converted.row, converted.fill
+    if not converted.objects:
+        # The bad rows then give the columns, so that reading can name the fault.
+        row, fill = _widened(objects, pa.struct([]), {}, projection, path)
+    if request.columns is not None:
+        # Unused columns are listed too, but their faults must not decide anything.
+        everything = Projection(whole=True)
+        seen = infer(objects, pa.struct([]), everything)
+        row = _with_unused(row, thinned(seen, fill_of(objects, seen, everything)), projection)
+    return _survey(row, fill, named_columns(request), notes)
 
 
 def _with_unused(row: pa.DataType, seen: pa.DataType, projection: Projection) -> pa.DataType:
@@ -293,6 +314,7 @@ def _with_unused(row: pa.DataType, seen: pa.DataType, projection: Projection) ->
     if projection.whole or not (pa.types.is_struct(inner) and pa.types.is_struct(inner_seen)):
         return row
     types, used = types_of(inner_seen), types_of(inner)
+    types |= {key: kind for key, kind in used.items() if key not in types}
     for key, kind in types.items():
         if wanted := projection.key(key):
             types[key] = _with_unused(used.get(key, pa.null()), kind, wanted)
@@ -303,14 +325,19 @@ def _slice(rows: TextRows, start: int, count: int) -> TextRows:
     return TextRows(rows.texts.slice(start, count), lambda row: rows.locate(start + row))
 
 
-def _survey(row: pa.StructType, names: Iterable[str], notes: Iterable[str]) -> Survey:
+def _survey(row: pa.StructType, fill: Fill, names: Iterable[str], notes: Iterable[str]) -> Survey:
     types = types_of(row)
     paths = {
         name: type_at(row, keys)
         for name in names
         if name not in types and (keys := find_keys(row, name))
     }
-    return Survey(pa.schema(types | paths), {"paths": list(paths)}, tuple(dict.fromkeys(notes)))
+    details: dict[str, Any] = {"paths": list(paths)} | ({"fill": fill} if fill else {})
+    return Survey(pa.schema(types | paths), details, tuple(dict.fromkeys(notes)))
+
+
+def _fill(survey: Survey) -> Fill:
+    return survey.details.get("fill", {})
 
 
 def _row_type(survey: Survey) -> pa.StructType:
@@ -346,8 +373,9 @@ class Json(JsonSource):
         return document_rows(partition.file, form)
 
     def record(self, value: Any) -> Any:
-        if not isinstance(value, list) or not (self.names or self.field):
+        if not isinstance(value, list | LongArray) or not (self.names or self.field):
             return value
+        value = value if isinstance(value, list) else value.members()
         names = self.names or [f"column_{number}" for number in range(1, len(value) + 1)]
         if len(names) != len(value):
             raise NotARow(

@@ -3,7 +3,7 @@
 import json
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
 import pyarrow as pa
 
@@ -36,11 +36,30 @@ class DuplicateValues(list[Any]):
     """The values of a key that one object has more than once."""
 
 
+class ItemRun(Protocol):
+    """Neighbouring items of a long array."""
+
+    def values(self) -> list[Any]: ...
+
+    def as_arrow(self, kind: pa.DataType, projection: "Projection") -> pa.Array | None:
+        """The items, if they surely are of type `kind`. `projection` is the array's."""
+
+
+@dataclass(frozen=True)
+class LongArray:
+    """An array whose items are parsed when they are needed, and then dropped again."""
+
+    runs: tuple[ItemRun, ...]
+
+    def members(self) -> list[Any]:
+        return [item for run in self.runs for item in run.values()]
+
+
 class NotARow(Exception):
     """A text is not a JSON object. The message says why."""
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def object_of(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result = dict(pairs)
     if len(result) < len(pairs):
         values: dict[str, DuplicateValues] = {key: DuplicateValues() for key in result}
@@ -51,20 +70,16 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 _DECODER = json.JSONDecoder(
-    object_pairs_hook=_object,
+    object_pairs_hook=object_of,
     parse_float=JsonNumber,
     parse_int=JsonInteger,
     parse_constant=JsonNumber,
 )
 
 
-def parse_row(text: str) -> dict[str, Any]:
-    return as_row(parse_value(text))
-
-
-def parse_value(text: str) -> Any:
+def parse_value(text: str, decoder: json.JSONDecoder = _DECODER) -> Any:
     try:
-        return _DECODER.decode(text)
+        return decoder.decode(text)
     except json.JSONDecodeError as error:
         problem = error.msg.removesuffix(" at").removesuffix(" starting")
         problem = problem[0].lower() + problem[1:]
@@ -83,19 +98,21 @@ def kind_name(value: object) -> str:
     if isinstance(value, JsonNumber):
         return "a number"
     names = {str: "text", bool: "a boolean", list: "an array", dict: "an object"}
-    return names.get(type(value), "null")
+    return names.get(list if isinstance(value, LongArray) else type(value), "null")
 
 
 def to_json(value: Any, levels: int) -> str:
     """Writes a value as JSON again. Raises `RecursionError` past the given depth."""
     if isinstance(value, JsonNumber):
         return str(value)
-    if not isinstance(value, list | dict):
+    if not isinstance(value, list | dict | LongArray):
         return json.dumps(value, ensure_ascii=False)
     if not levels:
         raise RecursionError
-    if isinstance(value, list):
-        return f"[{','.join(to_json(item, levels - 1) for item in value)}]"
+    if not isinstance(value, dict):
+        runs = (run.values() for run in value.runs) if isinstance(value, LongArray) else [value]
+        texts = (",".join(to_json(item, levels - 1) for item in items) for items in runs)
+        return f"[{','.join(texts)}]"
     pairs = (
         f"{to_json(key, 0)}:{to_json(item, levels - 1)}"
         for key, each in value.items()
@@ -110,6 +127,7 @@ _FAMILIES = {
     str: str,
     bool: bool,
     list: list,
+    LongArray: list,
     dict: dict,
 }
 
@@ -203,12 +221,25 @@ def infer(
         kinds = {_number_type(value) for value in values} | {known}
         return next((kind for kind in reversed(NUMBER_TYPES) if kind in kinds), pa.int64())
     if family is list:
-        items = [item for value in values for item in value]
-        inner = known.value_type if is_list(known) else known
-        return pa.list_(infer(items, inner, projection.items(), depth + 1))
+        return _infer_array(values, known, projection, depth)
     if family is dict:
         return _infer_object(values, known, projection, depth)
     return pa.string() if family is str else pa.bool_()
+
+
+def _infer_array(
+    arrays: list[Any], known: pa.DataType, projection: Projection, depth: int
+) -> pa.DataType:
+    items = [item for each in arrays if type(each) is list for item in each]
+    runs = [run for each in arrays if type(each) is LongArray for run in each.runs]
+    # A long array's first run gives it a say in the kind, beside the short arrays.
+    items += runs[0].values() if runs else ()
+    kind = known.value_type if is_list(known) else known
+    kind = infer(items, kind, projection.items(), depth + 1)
+    for run in runs[1:]:
+        if run.as_arrow(kind, projection) is None:
+            kind = infer(run.values(), kind, projection.items(), depth + 1)
+    return pa.list_(kind)
 
 
 def _infer_object(

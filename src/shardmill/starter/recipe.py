@@ -22,6 +22,7 @@ from shardmill.io_connectors.files.source import FileSource, listing_notes
 from shardmill.io_connectors.files.splits import split_named_in
 from shardmill.io_connectors.source import SOURCES, OptionNeeded
 from shardmill.io_connectors.sources.csv.inference import AmbiguousColumn
+from shardmill.io_connectors.sources.json.sparse import KeysAreData
 from shardmill.pipelines.inputs import Inputs
 from shardmill.pipelines.plan import Plan
 from shardmill.pipelines.sample import SourceSample, take_sample
@@ -171,6 +172,10 @@ def _sample(
             if error.column in unclear:
                 raise
             unclear[error.column] = str(error)
+        except KeysAreData as error:
+            if not error.column or error.column in unclear:
+                raise
+            unclear[error.column] = f"Read {quote(error.column)} as text. {error}"
         else:
             mixed = _only_text_holds(sample) if source in ("json", "jsonl") else {}
             if mixed.keys() <= unclear.keys():

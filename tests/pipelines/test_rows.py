@@ -15,6 +15,7 @@ from shardmill import DataError, RecipeError, Split
 from shardmill.arrow.hashing import fingerprint_rows
 from shardmill.io_connectors import scan
 from shardmill.transforms import Filter
+from shardmill.transforms.rows import steps
 from tests import tables
 from tests.pipelines.small import build, column, numbers, recipe, rejects
 
@@ -190,3 +191,17 @@ def test_a_filter_on_times_with_a_zone_asks_for_one():
 def test_an_unknown_time_zone_is_a_fault_of_the_recipe():
     with pytest.raises(RecipeError, match='no time zone "Mars"'):
         build("t,n\n2024-01-31T10:00:00Z,1\n", columns={"t": "timestamp[s, Mars]"})
+
+
+def test_a_long_list_of_values_is_converted_once(monkeypatch):
+    calls, convert = [], steps.convert
+    monkeypatch.setattr(steps, "convert", lambda *given: calls.append(1) or convert(*given))
+    wanted = [*range(0, 150_000, 3), 1.0, 2.5, 1e30]
+    step = Filter(column="n", not_in=wanted)
+    for start in (0, 100, 149_990):
+        values = [*range(start, start + 20), None]
+        kept = step.keeps(pa.record_batch({"n": pa.array(values, pa.int32())}))
+        assert kept.tolist() == [value not in wanted for value in values]
+    # The second call is for the floats that are whole numbers.
+    assert len(calls) == 2
+    assert step == Filter(column="n", not_in=wanted)

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 import shardmill
 from shardmill import Feature, Recipe, RecipeError, Split
 from shardmill.io_connectors import Csv
-from shardmill.recipe.document import parse_assignment
+from shardmill.recipe import syntax
+from shardmill.recipe.document import Document, parse_assignment
 from shardmill.recipe.syntax import parse
 from shardmill.transforms import Filter, Lowercase, Vocabulary, Words
 
@@ -178,3 +179,20 @@ def test_a_damaged_recipe_gives_a_recipe_or_a_clean_error(folder):
 
     damage()
     assert outcomes == {Recipe, "r.yaml"}
+
+
+@pytest.mark.parametrize("text", ["a: [1, {b: 2, c: [3]}]\nd: 4", "a: &a {x: [1]}\nb: *a\nc: 2"])
+def test_values_are_counted_before_any_is_built(text, monkeypatch):
+    monkeypatch.setattr(syntax, "MAX_VALUES", 8)
+    assert parse(text, "r").value == yaml.safe_load(text)
+    monkeypatch.setattr(syntax, "MAX_VALUES", 7)
+    monkeypatch.delattr(syntax, "_Builder")
+    with pytest.raises(RecipeError, match=r"r:\d: a recipe may hold 7 values at most"):
+        parse(text, "r")
+
+
+def test_a_long_list_of_numbers_becomes_text_in_one_step(folder, monkeypatch):
+    calls, respell = [], Document.respell
+    monkeypatch.setattr(Document, "respell", lambda *given: calls.append(1) or respell(*given))
+    recipe = load(f"sources: [{{csv: {{path: a, names: {list(range(500))}}}}}]")
+    assert (recipe.sources[0].names, len(calls)) == (tuple(map(str, range(500))), 1)

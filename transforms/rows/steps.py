@@ -2,6 +2,7 @@
 
 import abc
 import decimal
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Self
 
@@ -11,6 +12,7 @@ import pyarrow.compute as pc
 from pydantic import Field, PlainSerializer, PlainValidator, model_validator
 
 from shardmill.arrow.arrays import Mask, null_mask
+from shardmill.arrow.conversion import convert
 from shardmill.arrow.hashing import digest, hash_rows, mix, seed_from, unit_interval
 from shardmill.arrow.types import is_bytes, is_number, is_sequence, is_text, type_name
 from shardmill.errors import RecipeError, quote, under
@@ -108,7 +110,7 @@ class Filter(RowStep):
         return np.all(list(self._conditions(batch[self.column])), 0)
 
     def _conditions(self, column: pa.Array) -> Iterator[Mask]:
-        for key, value in self.options().items():
+        for key, value in self._given.items():
             if key == "is_null":
                 yield null_mask(column) == value
             elif key != "column":
@@ -116,6 +118,25 @@ class Filter(RowStep):
                     found = _meets(column, key.removeprefix("not_"), value)
                 met = found.fill_null(False).to_numpy(zero_copy_only=False)
                 yield ~met if key.startswith("not_") else met
+
+    @functools.cached_property
+    def _given(self) -> dict[str, Any]:
+        """Kept, since a long list must not be converted again for each batch."""
+        given = self.options()
+        for key in given.keys() & {"in", "not_in", "equals", "not_equals"}:
+            given[key] = _ValueSet(given[key] if key.endswith("in") else [given[key]])
+        return given
+
+
+class _ValueSet:
+    def __init__(self, values: Sequence[Any]) -> None:
+        self._values = values
+        self._by_type: dict[pa.DataType, pa.Array] = {}
+
+    def holds(self, column: pa.Array) -> pa.Array:
+        if (kind := column.type) not in self._by_type:
+            self._by_type[kind] = _comparable(_as_array(self._values, kind))
+        return pc.is_in(_comparable(column), self._by_type[kind])
 
 
 def _meets(column: pa.Array, condition: str, value: Any) -> pa.Array:
@@ -131,9 +152,7 @@ def _meets(column: pa.Array, condition: str, value: Any) -> pa.Array:
     if condition in _COMPARISONS:
         pair = [column, _bound(value, kind, condition)]
         return pc.call_function(_COMPARISONS[condition], list(map(_comparable, pair)))
-    values = [_as_scalar(each, kind) for each in (value if condition == "in" else [value])]
-    wanted = pa.array([each for each in values if each is not None], kind)
-    return pc.is_in(_comparable(column), _comparable(wanted))
+    return value.holds(column)
 
 
 def _comparable(values: Any) -> Any:
@@ -169,6 +188,22 @@ def _as_scalar(value: Any, kind: pa.DataType) -> pa.Scalar | None:
     if scalar is None and not (is_number(kind) and type(value) in (int, float)):
         raise _unsuitable(quote(value), kind)
     return scalar
+
+
+def _as_array(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
+    """`_as_scalar` for many values at once, without the numbers that the type cannot hold."""
+    suiting = (int, float) if is_number(kind) else (bool,) if pa.types.is_boolean(kind) else (str,)
+    for value in values:
+        if type(value) not in suiting:
+            raise _unsuitable(quote(value), kind)
+    if not values:
+        return pa.array([], kind)
+    converted, lost = convert(pa.array(list(map(str, values)) if is_number(kind) else values), kind)
+    left = [values[place] for place in np.flatnonzero(lost).tolist()]
+    if left and not is_number(kind):
+        raise _unsuitable(quote(left[0]), kind)
+    whole = [int(value) for value in left if type(value) is float and value.is_integer()]
+    return pa.concat_arrays([converted.filter(~lost), _as_array(whole, kind)])
 
 
 def _unsuitable(what: str, kind: pa.DataType) -> RecipeError:

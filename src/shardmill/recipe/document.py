@@ -83,7 +83,10 @@ class Document:
         holder: Any = self.data
         for key in keys[:-1]:
             holder = holder[key]
-        holder[keys[-1]] = self._spellings.pop(keys)
+        # A list's items are all of one kind, and each further attempt would check the whole list.
+        for last in range(len(holder)) if isinstance(holder, list) else keys[-1:]:
+            if (own := (*keys[:-1], last)) in self._spellings:
+                holder[last] = self._spellings.pop(own)
         return True
 
 

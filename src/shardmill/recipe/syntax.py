@@ -3,8 +3,10 @@
 Plain words are read as YAML 1.2 reads them, so `no`, `007` and `2024-01-31` are text.
 """
 
+import contextlib
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +23,7 @@ _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,39}|[1-9][0-9]{0,2}(_[0-9]{3}){1,12})")
 _FLOAT = re.compile(r"[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _UNLIKE_IN_YAML = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
+_ESCAPES = re.compile(r"(\\u[dD][89abAB]..\\u[dD][c-fC-F]..)|\\.")
 _MERGE_KEY = "<<"
 
 
@@ -54,8 +57,13 @@ def parse(text: str, name: str) -> Parsed:
     if _is_json(text):
         # Outside its strings JSON may have tabs, which YAML forbids. Inside them it may not.
         text = _UNLIKE_IN_YAML.sub(lambda char: f"\\u{ord(char[0]):04x}", text.replace("\t", " "))
+        text = _ESCAPES.sub(_joined_pair, text)
+    # libyaml is twenty times as fast, but refuses a few more texts and explains less.
+    if yaml.__with_libyaml__ and "\t" not in text:
+        with contextlib.suppress(yaml.YAMLError, UnicodeError):
+            return _parse_with(yaml.CSafeLoader, text, name)
     try:
-        return _Builder(Parsed(name), text).build()
+        return _parse_with(yaml.SafeLoader, text, name)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         line = mark.line + 1 if mark else 1
@@ -63,6 +71,46 @@ def parse(text: str, name: str) -> Parsed:
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise RecipeError(f"{name}:{line}: remove the control character on this line.") from None
+
+
+def _parse_with(loader: Any, text: str, name: str) -> Parsed:
+    _check_size(yaml.parse(text, loader), name)
+    return _Builder(Parsed(name), yaml.parse(text, loader)).build()
+
+
+def _check_size(events: Iterator[Any], name: str) -> None:
+    """Counts without building anything, so an alias costs no more than a word."""
+    values, sizes, opened = 0, dict[Any, int](), list[tuple[Any, int, bool]]()
+    is_key = in_mapping = False
+    for event in events:
+        if (kind := type(event)) is yaml.ScalarEvent:
+            if not is_key:
+                values, sizes[event.anchor] = values + 1, 1
+        elif kind is yaml.AliasEvent:
+            values += sizes.get(event.anchor, 1)
+        elif isinstance(event, yaml.CollectionStartEvent):
+            if len(opened) > MAX_NESTING:
+                # The builder refuses the text at this place.
+                return
+            opened.append((event.anchor, values, in_mapping))
+            values, in_mapping, is_key = values + 1, kind is yaml.MappingStartEvent, False
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before, in_mapping = opened.pop()
+            sizes[anchor], is_key = values - before, False
+        is_key = in_mapping and not is_key
+        if values > MAX_VALUES:
+            raise RecipeError(
+                f"{name}:{_line_of(event)}: a recipe may hold {MAX_VALUES:,} values at most. Put "
+                "a list that long into the data, as a column to filter on."
+            )
+
+
+def _joined_pair(escape: re.Match[str]) -> str:
+    """JSON spells a character such as an emoji as two escapes, which libyaml refuses."""
+    if not escape[1]:
+        return escape[0]
+    character = json.loads(f'"{escape[1]}"')
+    return f"\\U{ord(character):08x}"
 
 
 def _is_json(text: str) -> bool:
@@ -92,13 +140,12 @@ def _line_of(event: Any) -> int:
 
 
 class _Builder:
-    """Works from the parser's events, so that depth and size are checked before they cost."""
+    """Works from the parser's events, which know their lines."""
 
-    def __init__(self, parsed: Parsed, text: str) -> None:
+    def __init__(self, parsed: Parsed, events: Iterator[Any]) -> None:
         self._parsed = parsed
-        self._events = yaml.parse(text, yaml.SafeLoader)
+        self._events = events
         self._anchors: dict[str, tuple[Any, KeyPath]] = {}
-        self._values = 0
 
     def build(self) -> Parsed:
         documents = 0
@@ -112,7 +159,7 @@ class _Builder:
         return self._parsed
 
     def _value(self, event: Any, at: KeyPath) -> Any:
-        self._count(event, at)
+        self._enter(event, at)
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 raise self._error(
@@ -176,7 +223,7 @@ class _Builder:
             raise self._error(event, "an escape here is half of a character.") from None
 
     def _copy(self, event: Any, value: Any, source: KeyPath, at: KeyPath) -> Any:
-        self._count(event, at)
+        self._enter(event, at)
         if source in self._parsed.spellings:
             self._parsed.spellings[at] = self._parsed.spellings[source]
         if isinstance(value, dict):
@@ -185,13 +232,10 @@ class _Builder:
             return [self._copy(event, v, (*source, n), (*at, n)) for n, v in enumerate(value)]
         return value
 
-    def _count(self, event: Any, at: KeyPath) -> None:
+    def _enter(self, event: Any, at: KeyPath) -> None:
         self._parsed.lines.setdefault(at, _line_of(event))
-        self._values += 1
         if len(at) > MAX_NESTING:
             raise self._error(event, f"a recipe may nest {MAX_NESTING} levels at most.")
-        if self._values > MAX_VALUES:
-            raise self._error(event, f"a recipe may hold {MAX_VALUES:,} values at most.")
 
     def _error(self, event: Any, problem: str) -> RecipeError:
         return RecipeError(f"{self._parsed.name}:{_line_of(event)}: {problem}")

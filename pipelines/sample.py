@@ -26,6 +26,8 @@ from shardmill.units import count_of
 _REJECTS_KEPT = 5
 _TASKS_SAMPLED = 6
 _LARGEST_PARTITION_SAMPLED = 64 << 20
+_MOST_PARTITIONS_SAMPLED = 500
+"""Each costs a file's opening, however few rows it has."""
 _SEARCH_FACTOR = 16
 """How many times the size of the sample is read in search of rows that pass the filters."""
 
@@ -145,13 +147,19 @@ def _spread_sample(size: int, plan: Plan) -> tuple[SourceSample, Array, float]:
     sample, weights, read = SourceSample(plan), [np.zeros(0)], 0
     for own in by_source:
         places = np.unique(np.linspace(0, len(own) - 1, _TASKS_SAMPLED).round().astype(int))
-        chosen = [_head(plan, own[place]) for place in places]
+        chosen = [_head(plan, task) for task in thinned([own[place] for place in places])]
         read += (chosen_size := sum(task.size for task in chosen))
         scale = sum(task.size for task in own) / max(chosen_size, 1)
         for task in chosen:
             kept, rows = _keep_start(sample, task, size // len(by_source) // len(chosen))
             weights.append(np.full(kept, scale * rows / max(kept, 1)))
     return sample, np.concatenate(weights), max(read, 1) / max(sum(task.size for task in tasks), 1)
+
+
+def thinned(tasks: Sequence[Task]) -> list[Task]:
+    """Of very many small partitions, it keeps some that are evenly spaced."""
+    step = -(-sum(len(task.partitions) for task in tasks) // _MOST_PARTITIONS_SAMPLED)
+    return [replace(task, partitions=task.partitions[::step]) for task in tasks]
 
 
 def _head(plan: Plan, task: Task) -> Task:

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardmill
+from shardmill.io_connectors import Csv
 from shardmill.report import samples
 from shardmill.report.profiles import profile_alike
 from tests.pipelines.stream.running import streaming
@@ -234,3 +235,24 @@ def test_every_type_and_an_empty_split(report):
         ("mostly_null", "nothing"),
         ("not_finite", "half"),
     }
+
+
+def test_of_very_many_small_files_it_reads_some_from_all_over(report, cli, monkeypatch):
+    for number in range(200):
+        Path(f"{number:03}.csv").write_text(f"n\n{number}\n")
+    recipe = {"sources": [{"csv": {"path": "*.csv"}}], "output": {"path": "out"}}
+    Path("r.json").write_text(json.dumps(recipe))
+    shardmill.build("r.json")
+    opened, read = [], Csv.read
+
+    def reading(self, partition, how):
+        opened.append(partition.file.name)
+        return read(self, partition, how)
+
+    monkeypatch.setattr(Csv, "read", reading)
+    monkeypatch.setattr("shardmill.pipelines.sample._MOST_PARTITIONS_SAMPLED", 20)
+    assert "a sample of 20 rows" in report("out")["sources"]
+    assert opened == [f"{number:03}.csv" for number in range(0, 200, 10)]
+    planned = json.loads(cli("plan", "r.json", "--json").out)
+    assert planned["sampled_rows"] == 20
+    assert planned["recipe"]["rows"] == pytest.approx(200, rel=0.05)

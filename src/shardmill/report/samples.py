@@ -24,7 +24,7 @@ from shardmill.io_connectors.scan import Task, TypesWidened, make_tasks
 from shardmill.io_connectors.source import SOURCES
 from shardmill.pipelines.inputs import Inputs
 from shardmill.pipelines.plan import Plan
-from shardmill.pipelines.sample import SourceSample
+from shardmill.pipelines.sample import SourceSample, thinned
 from shardmill.recipe.document import Document
 from shardmill.recipe.model import Recipe
 from shardmill.report.model import Note
@@ -129,8 +129,8 @@ def _read(plan: Plan, schema: pa.Schema, split: str) -> pa.RecordBatch:
     places = np.linspace(0, len(tasks) - 1, count).round().astype(int)
     parts = [
         batch.select(schema.names)
-        for place in places
-        for batch in _start_of(plan, tasks[place], split, SAMPLE_BYTES // count)
+        for task in thinned([tasks[place] for place in places])
+        for batch in _start_of(plan, task, split, SAMPLE_BYTES // count)
     ]
     if not (total := sum(map(len, parts))):
         raise NotSampled(f"the start of their files has no row of the split {split}.")

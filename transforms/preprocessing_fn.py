@@ -16,7 +16,7 @@ from shardmill.frameworks import tf, tft
 from shardmill.options import OneOrMore, Options
 from shardmill.transforms import user_code
 from shardmill.transforms.feature import Feature
-from shardmill.transforms.ops.preprocessing_fn import InputSpec, PreprocessingOutput
+from shardmill.transforms.ops.preprocessing_fn import InputSpec, PreprocessingOutput, ops_behind
 from shardmill.transforms.tensorflow import internals
 from shardmill.transforms.values import as_numbers, form_of, to_form
 
@@ -98,9 +98,8 @@ class LoadedFn:
     def features(self, schema: pa.Schema) -> dict[str, Feature]:
         """Traces the function, without running any analyzer."""
         inputs = self.inputs(schema)
-        specs = {name: spec.type_spec() for name, spec in inputs.items()}
         try:
-            tensors, outputs = internals.trace(self.portable_function, specs)
+            tensors, outputs = internals.trace(self.portable_function, type_specs(inputs))
         except Exception as error:
             raise RecipeError(
                 f"{self.options.function} raised {user_code.describe(error)}"
@@ -115,14 +114,17 @@ class LoadedFn:
             features[name] = Feature(from_=tuple(used), ops=(op,))
         return features
 
+    def analyzed_columns(self, inputs: Mapping[str, InputSpec]) -> list[str]:
+        return sorted(tft.get_analyze_input_columns(self.portable_function, type_specs(inputs)))
+
+
+def type_specs(inputs: Mapping[str, InputSpec]) -> dict[str, Any]:
+    return {name: spec.type_spec() for name, spec in inputs.items()}
+
 
 def _inputs_behind(output: Any, inputs: Mapping[str, Any]) -> list[str]:
     """Follows the flow of values alone, since the outputs also wait for every lookup."""
-    waiting, reached = [each.op for each in tf.nest.flatten(output, True)], set()
-    while waiting:
-        if (op := waiting.pop()) not in reached:
-            reached.add(op)
-            waiting += (each.op for each in op.inputs)
+    reached = set(ops_behind(tf.nest.flatten(output, True)))
     parts = {name: tf.nest.flatten(tensor, True) for name, tensor in inputs.items()}
     return sorted(name for name, own in parts.items() if any(each.op in reached for each in own))
 

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import logging
+import os
+import pickle
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,6 +16,7 @@ from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions
 from apache_beam.pvalue import AsIter, AsSingleton, TaggedOutput
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
+from shardmill import storage
 from shardmill.beam import Spread
 from shardmill.errors import UsageError, quote
 from shardmill.frameworks import is_verbose
@@ -133,6 +136,26 @@ def run_on_beam(launcher: "Launcher", stages: Sequence[Stage], state: State) -> 
             raise known or (remote.explain(failure) if remote else failure) from None
 
 
+def run_alone(launcher: Launcher, stage: BeamOnly, buckets: list[Bucket], state: State) -> State:
+    """Runs one stage of a job that is otherwise in threads.
+
+    It has one worker. Beam's steps hold the GIL, so more threads are slower, and each further
+    process would load TensorFlow again. Sums of floats then also have one order.
+    """
+    with _beam_logs_hidden(), tempfile.TemporaryDirectory(prefix="shardmill-") as scratch:
+        launcher.monitor.scratch, result = scratch, os.path.join(scratch, "state")
+        pipeline = make_pipeline(launcher.runner, 1, launcher.dependencies, scratch)
+        start = pipeline | "State" >> beam.Create([state], reshuffle=False)
+        work = pipeline | "Buckets" >> beam.Create(buckets, reshuffle=False) | Spread()
+        stage.expand(work, start, launcher.monitor.id) | beam.Map(_save_state, result)
+        _run(pipeline, launcher.monitor, None)
+        return pickle.loads(storage.read_bytes(result))
+
+
+def _save_state(state: State, path: str) -> None:
+    storage.write_atomically(path, pickle.dumps(state))
+
+
 def _run(pipeline: Any, monitor: Monitor, remote: RemoteJob | None) -> None:
     try:
         if remote:
@@ -146,12 +169,22 @@ def _run(pipeline: Any, monitor: Monitor, remote: RemoteJob | None) -> None:
         shutil.rmtree(pipeline.local_tempdir, ignore_errors=True)
 
 
+class _LocalOptions(PipelineOptions):
+    """Beam asks for several views for each step, and would parse the flags again for each."""
+
+    def view_as(self, cls: Any) -> Any:
+        views = self.__dict__.setdefault("_views", {})
+        if cls not in views:
+            views[cls] = super().view_as(cls)
+        return views[cls]
+
+
 def make_pipeline(
     runner: Runner, workers: int | None, dependencies: Dependencies, scratch: str
 ) -> Any:
     args = list(runner.beam_args)
     try:
-        options = PipelineOptions(args)
+        options = (_LocalOptions if runner.is_local else PipelineOptions)(args)
         if not runner.is_local:
             prepare(runner, options, dependencies, scratch)
             return beam.Pipeline(options=options)

@@ -11,10 +11,11 @@ from shardmill import storage
 from shardmill.dataset.folder import SPILL, DatasetFolder
 from shardmill.errors import StorageError
 from shardmill.frameworks import importing
+from shardmill.pipelines.exchange import Bucket, Spill
 from shardmill.pipelines.progress import Monitor, OnProgress
 from shardmill.pipelines.runners.dependencies import Dependencies
 from shardmill.pipelines.runners.options import Runner
-from shardmill.pipelines.stages import BeamOnly, Stage, State, run_in_threads
+from shardmill.pipelines.stages import BeamOnly, Exchange, Reduce, Stage, State, run_in_threads
 
 _WATCH_SECONDS = 0.1
 
@@ -53,14 +54,23 @@ class Launcher:
 
     def _run(self, stages: Sequence[Stage], state: State) -> None:
         """Without flags it needs no Beam, which saves seconds and the pickling of every result."""
-        if self.runner.beam_args or any(isinstance(stage, BeamOnly) for stage in stages):
+        if self.runner.beam_args:
             with importing():
                 from shardmill.pipelines.runners.beam import run_on_beam
             run_on_beam(self, stages, state)
         else:
+            plain = [each for stage in stages for each in self._in_threads(stage)]
             self.watch(
-                functools.partial(run_in_threads, stages, state, self.workers, self.monitor.id)
+                functools.partial(run_in_threads, plain, state, self.workers, self.monitor.id)
             )
+
+    def _in_threads(self, stage: Stage) -> list[Stage]:
+        """A stage that needs Beam gets a pipeline of its own, and the others stay off it."""
+        if not isinstance(stage, BeamOnly):
+            return [stage]
+        with importing():
+            from shardmill.pipelines.runners.beam import run_alone
+        return [Exchange(_itself), Reduce(functools.partial(run_alone, self, stage))]
 
     def watch(self, run: Callable[[], object], leave: Callable[[], None] | None = None) -> None:
         """On an interrupt it stops the workers, or calls `leave` if they are elsewhere."""
@@ -86,3 +96,7 @@ class Launcher:
             (leave or thread.join)()
             raise
         outcome.result()
+
+
+def _itself(bucket: Bucket, state: State, spill: Spill) -> Bucket:
+    return bucket

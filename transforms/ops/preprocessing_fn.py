@@ -14,7 +14,6 @@ from shardmill.frameworks import Tensor, tf
 from shardmill.options import Options, PlainValue, TypeName
 from shardmill.transforms.op import Given, GraphOp, ValueType
 from shardmill.transforms.ops.files import stored_file
-from shardmill.transforms.tensorflow import internals
 from shardmill.transforms.tensorflow.columns import Column, offsets_for
 from shardmill.transforms.tensorflow.context import Context, as_floats
 from shardmill.transforms.values import form_of, rows_where
@@ -71,30 +70,77 @@ class PreprocessingOutput(GraphOp):
         tensors = {
             name: _as_input(name, spec, own, kind, context) for (name, spec), own, kind in given
         }
-        with tf.init_scope():
-            function = self._pruned(context)
-        result = function(*tf.nest.flatten(tensors, expand_composites=True))
+        result = _output_of(_fitted_function(context), self.output, tensors)
         return _as_column(result, parse_type(self.returns), context)
 
-    def _pruned(self, context: Context) -> Any:
-        """Leaves out the other outputs, so that this one needs only its own inputs."""
-        resources, name = context.resources, f"preprocessing_{context.statistics.key}"
 
-        def load() -> Any:
-            extract_graph(stored_file(context.statistics), resources.scratch(name))
-            return tf.saved_model.load(resources.scratch(name))
+def _fitted_function(context: Context) -> Any:
+    resources, name = context.resources, f"preprocessing_{context.statistics.key}"
 
-        saved = resources.once(name, load).transform_fn
-        (specs,), placeholders, feeds = saved.structured_input_signature[0], iter(saved.inputs), []
-        for key, spec in sorted(specs.items()):
-            own = list(itertools.islice(placeholders, len(tf.nest.flatten(spec, True))))
-            feeds += own if key in self.inputs else []
-        # The outputs wait for all the function's lookups, and the tensors behind them do not.
-        tensors = [
-            each.op.inputs[0] if each.op.type == "Identity" else each for each in saved.outputs
-        ]
-        outputs = tf.nest.pack_sequence_as(saved.structured_outputs, tensors, True)
-        return internals.prune(saved.graph, feeds, outputs[self.output])
+    def load() -> Any:
+        extract_graph(stored_file(context.statistics), resources.scratch(name))
+        return tf.saved_model.load(resources.scratch(name))
+
+    return resources.once(name, load).transform_fn
+
+
+def _output_of(function: Any, output: str, inputs: Mapping[str, Tensor]) -> Tensor:
+    """Copies only the ops behind one output into the graph that is being traced.
+
+    It then needs only its own inputs and tables, so many outputs cost no more than their sum.
+    """
+    given, wanted = _arguments(function, inputs), _results(function, output)
+    part, fed = tf.compat.v1.GraphDef(versions=function.graph.graph_def_versions), {}
+    for op in ops_behind(wanted, with_control=True):
+        if op.outputs and (name := op.outputs[0].name) in given:
+            fed[name] = tf.identity(given[name])
+        else:
+            part.node.append(op.node_def)
+    if any(map(_calls_a_function, part.node)):
+        part.library.CopyFrom(function.graph.as_graph_def().library)
+    names = [each.name for each in wanted if each.name not in fed]
+    copies = tf.graph_util.import_graph_def(part, fed, names, "preprocessing") if names else ()
+    found = fed | dict(zip(names, copies, strict=True))
+    results = [found[each.name] for each in wanted]
+    return tf.nest.pack_sequence_as(function.structured_outputs[output], results, True)
+
+
+def _arguments(function: Any, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """By the names of a function's placeholders, the inputs and then its tables and files."""
+    (specs,), names = function.structured_input_signature[0], (t.name for t in function.inputs)
+    given: dict[str, Tensor] = {}
+    for key, spec in sorted(specs.items()):
+        own = list(itertools.islice(names, len(tf.nest.flatten(spec, True))))
+        if key in inputs:
+            given |= zip(own, tf.nest.flatten(inputs[key], True), strict=True)
+    return given | dict(zip(names, function.captured_inputs, strict=True))
+
+
+def _results(function: Any, output: str) -> list[Tensor]:
+    sizes = {
+        key: len(tf.nest.flatten(own, True)) for key, own in function.structured_outputs.items()
+    }
+    first = sum(size for key, size in sizes.items() if key < output)
+    # The outputs wait for all the function's lookups, and the tensors behind them do not.
+    return [
+        each.op.inputs[0] if each.op.type == "Identity" else each
+        for each in function.outputs[first : first + sizes[output]]
+    ]
+
+
+def ops_behind(tensors: Sequence[Tensor], with_control: bool = False) -> list[Any]:
+    """In an order that is the same in every run."""
+    waiting, reached = [each.op for each in tensors], dict[Any, None]()
+    while waiting:
+        if (op := waiting.pop()) not in reached:
+            reached[op] = None
+            waiting += (each.op for each in op.inputs)
+            waiting += op.control_inputs if with_control else ()
+    return list(reached)
+
+
+def _calls_a_function(node: Any) -> bool:
+    return any(each.HasField("func") or each.list.func for each in node.attr.values())
 
 
 def _null_in(name: str) -> str:

@@ -54,10 +54,11 @@ def agreement():
     return f"the same vocabularies, and the same in {len(records):,} rows"
 
 
-def compare(workload, scale, runs, stock_workers):
+def compare(workload, scale, runs, stock_workers, processes):
     count = round(workloads.ROWS[workload] * scale)
     data = workloads.input_file(WORK, workload, count)
     build = [*SHARDMILL, "build", recipe_file(workload, data)]
+    build += ["--", "--direct_running_mode=multi_processing"] if processes else []
     stock = [sys.executable, "-m", "benchmarks.peers.stock", workload, data, THEIRS, stock_workers]
     ours = median(fresh(OURS, build) for _ in range(runs))
     theirs = median(fresh(THEIRS, stock) for _ in range(runs))
@@ -75,11 +76,12 @@ def main():
     )
     parser.add_argument("--runs", type=int, default=1, help="for a median")
     parser.add_argument("--stock-workers", type=int, default=2)
+    parser.add_argument("--processes", action="store_true", help="builds in a process a core")
     arguments = parser.parse_args()
     print_machine()
     header = ["Workload", "Rows", "Stock (CPU)", "shardmill (CPU)", "Faster by", "Stock's peak"]
     rows = (
-        compare(workload, scale, arguments.runs, arguments.stock_workers)
+        compare(workload, scale, arguments.runs, arguments.stock_workers, arguments.processes)
         for workload in arguments.workloads
         for scale in arguments.scale
     )

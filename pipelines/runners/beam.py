@@ -139,8 +139,8 @@ def run_on_beam(launcher: "Launcher", stages: Sequence[Stage], state: State) -> 
 def run_alone(launcher: Launcher, stage: BeamOnly, buckets: list[Bucket], state: State) -> State:
     """Runs one stage of a job that is otherwise in threads.
 
-    It has one worker. Beam's steps hold the GIL, so more threads are slower, and each further
-    process would load TensorFlow again. Sums of floats then also have one order.
+    It has one worker. Beam's steps hold the GIL and are set up again for each thread, and each
+    further process would load TensorFlow. Sums of floats then also have one order.
     """
     with _beam_logs_hidden(), tempfile.TemporaryDirectory(prefix="shardmill-") as scratch:
         launcher.monitor.scratch, result = scratch, os.path.join(scratch, "state")

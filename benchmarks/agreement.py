@@ -19,7 +19,7 @@ def with_stock(ours, theirs, run):
     (records,) = tf.data.TFRecordDataset(shards).batch(2000).take(1)
     found = tf.io.parse_example(records, stock.transformed_feature_spec())
     rows = shardmill.open(ours)
-    batch = next(iter(rows.skip(_start_of(found["label"].numpy(), rows)).batch(len(records))))
+    batch = next(iter(rows.skip(start_of(found["label"].numpy(), rows)).batch(len(records))))
     for name in rows.schema.names:
         if name in ("label", *workloads.NUMBERS):
             np.testing.assert_allclose(batch[name], found[name], atol=1e-3)
@@ -35,7 +35,7 @@ def with_stock(ours, theirs, run):
     return f"the same in {len(records):,} rows"
 
 
-def _start_of(labels, rows):
+def start_of(labels, rows):
     """With two workers, the stock pipeline's first shard need not have the first rows."""
     ours = rows.select("label").to_arrow()["label"].to_numpy().astype(np.uint8).tobytes()
     return ours.index(labels.astype(np.uint8).tobytes())

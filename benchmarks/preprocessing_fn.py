@@ -9,7 +9,7 @@ import numpy as np
 
 import shardmill
 from benchmarks import workloads
-from benchmarks.agreement import _start_of as start_of
+from benchmarks.agreement import start_of as start_of
 from benchmarks.measuring import SHARDMILL, WORK, fresh, median, print_machine, print_table
 from shardmill.frameworks import tf, tft
 

@@ -288,7 +288,7 @@ class FittedTransform:
             elif self._graph is None:
                 # The tables read their files from here for as long as the graph is saved again.
                 self._folder = tempfile.TemporaryDirectory(prefix="shardmill-")
-                extract_graph(self.data, self._folder.name)
+                extract_graph(self.data, self._folder.name, is_scratch=True)
                 if self.needs_tensorflow_text:
                     tensorflow_text.load()
                 self._graph = saving.load(self._folder.name)

@@ -15,6 +15,9 @@ from shardmill.arrow.types import element_type, inner_shape, list_depth
 from shardmill.frameworks import Tensor, tf
 from shardmill.transforms.values import NULL_INTEGER, NULL_TEXT, form_of, from_form, to_form
 
+_FEW_VALUES = 512
+"""For so few, a Python object for each costs less than one more call of TensorFlow."""
+
 
 @dataclass(frozen=True)
 class Column:
@@ -151,6 +154,8 @@ def _flat_tensor(values: pa.Array) -> tuple[Tensor, Ints]:
 
 
 def text_tensor(values: pa.Array) -> Tensor:
+    if len(values) <= _FEW_VALUES:
+        return tf.constant(values.to_numpy(zero_copy_only=False), tf.string)
     data, offsets = arrays.unpack_bytes(values)
     return tf.strings.substr(data.tobytes(), offsets[:-1], np.diff(offsets))
 

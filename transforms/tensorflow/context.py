@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill import storage
-from shardmill.arrow.arrays import batch_to_bytes, unpack_bytes
+from shardmill.arrow.arrays import unpack_bytes
 from shardmill.arrow.types import element_type, inner_shape
-from shardmill.dataset.transform_folder import vocabulary_asset
+from shardmill.dataset.transform_folder import write_vocabulary_asset
 from shardmill.frameworks import Tensor, tf
 from shardmill.io_connectors.formats.tfrecord import framing
 from shardmill.transforms.op import FAULT, NOTE, TOKEN, Given, Statistics
@@ -53,7 +53,9 @@ class Resources:
         name = asset_name(keys).partition(".")[0]
         if not hasattr(self.module, name):
             path = self.scratch(asset_name(keys))
-            storage.write_scratch(path, vocabulary_asset(as_text(keys)))
+            with storage.NewFile(os.path.dirname(path), is_scratch=True) as file:
+                write_vocabulary_asset(as_text(keys), file)
+                file.finish(os.path.basename(path))
             setattr(self.module, name, tf.saved_model.Asset(path))
         return getattr(self.module, name)
 
@@ -70,8 +72,10 @@ def asset_name(keys: pa.Array) -> str:
 
 
 def _name_for(keys: pa.Array) -> str:
-    compact = pa.concat_arrays([keys])
-    return hashlib.sha256(batch_to_bytes(pa.record_batch({"": compact}))).hexdigest()[:16]
+    checksum = hashlib.sha256(str(keys.type).encode())
+    for buffer in unpack_bytes(keys) if pa.types.is_large_binary(keys.type) else [keys.to_numpy()]:
+        checksum.update(buffer)
+    return checksum.hexdigest()[:16]
 
 
 @functools.cache

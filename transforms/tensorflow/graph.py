@@ -160,7 +160,7 @@ def save(
         ) from None
     asset_map = {name: os.path.basename(path) for name, path in vocabularies.items()}
     path = os.path.join(folder, "transformed_metadata", tft.TFTransformOutput.ASSET_MAP)
-    storage.write_scratch(path, json.dumps(asset_map).encode())
+    storage.write_atomically(path, json.dumps(asset_map).encode())
 
 
 def load(folder: str) -> Graph:

@@ -4,7 +4,7 @@ Each does something that has no public way. A test fails if an upgrade changes o
 """
 
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from shardmill.frameworks import Tensor, tft
@@ -23,13 +23,6 @@ def trace(function: PreprocessingFunction, specs: Mapping[str, Any]) -> tuple[An
 def save_transform(function: PreprocessingFunction, specs: Mapping[str, Any], folder: str) -> None:
     """Writes what `tft.TFTransformOutput` opens, without a pipeline. It may have no analyzers."""
     _impl_helper().analyze_in_place(function, False, None, specs, folder)
-
-
-def prune(graph: Any, inputs: Sequence[Tensor], outputs: Any) -> Any:
-    """A function of the part of a traced function's graph that lies between these tensors."""
-    module = importlib.import_module("tensorflow.python.eager.wrap_function")
-    whole = module.WrappedFunction(graph, module.VariableHolder(share_variables=True))
-    return whole.prune(inputs, outputs)
 
 
 def _impl_helper() -> Any:

@@ -70,7 +70,8 @@ class JointCall:
     def __call__(self, sources: Mapping[str, pa.Array], rows: int) -> dict[str, Result]:
         tallies: dict[str, dict[str, Tensor]] = {key: {} for key in self._calls}
         flat = []
-        with tf.device(DEVICE):
+        # Handing each small node to a pool of threads would cost more than the node does.
+        with tf.device(DEVICE), tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
             for _, names in self._inputs:
                 found = to_tensors(pa.concat_arrays([sources[name] for name in names]))
                 flat += [found.column.values, *found.column.splits]

@@ -8,9 +8,13 @@ from shardmill.cli.main import quick_import
 from shardmill.frameworks import set_import_context
 from shardmill.pipelines.graph_process import serve
 
+# TensorFlow, Keras and Arrow import these if they are installed, and no built-in op uses them.
+_UNUSED = ("jax", "keras", "scipy", "pandas", "h5py", "PIL", "IPython", "oauth2client")
+
 if __name__ == "__main__":
     gc.disable()
     set_import_context(quick_import)
+    sys.modules.update(dict.fromkeys(_UNUSED))  # type: ignore[arg-type]
     # Whatever a library prints must not get into the answer.
     answers = open(os.dup(1), "wb")  # noqa: SIM115 - it lasts as long as the process
     os.dup2(2, 1)

@@ -29,6 +29,8 @@ _UNUSED_IMPORTS = {
 def run() -> int:
     """The program's entry point."""
     set_import_context(quick_import)
+    # A wide table's plan and a Beam pipeline are many small objects that stay.
+    gc.set_threshold(100_000, 20, 100)
     code = main(sys.argv[1:])
     # Python would otherwise spend a second searching TensorFlow's objects for garbage on exit.
     gc.freeze()

@@ -1,10 +1,10 @@
 """Keeps a dataset's `transform/` folder, for tf.Transform's tools, in step with its manifest."""
 
-import gzip
 import io
 import json
 import os
 import zipfile
+import zlib
 
 import pyarrow as pa
 
@@ -21,7 +21,9 @@ GRAPH = "graph/"
 FROM_TOKENS = ".from"
 """Ends a member that stands for a vocabulary's asset, and names the table with its tokens."""
 
-_MOST_BYTES_DEFLATED = 16 << 20
+_GZIP = 16 + zlib.MAX_WBITS
+_TOKENS_AT_A_TIME = 1 << 15
+_MOST_TOKENS_DEFLATED = 1 << 15
 """Deflating a larger asset would take longer than counting its tokens did."""
 _LIST = f"{INTERNAL}/transform-folder.json"
 
@@ -46,19 +48,26 @@ def refresh_transform_folder(folder: DatasetFolder) -> None:
     _record(folder, fit.file.sha256 if fit else None, names)
 
 
-def extract_graph(archive: bytes, target: str) -> None:
+def extract_graph(archive: bytes, target: str, is_scratch: bool = False) -> None:
     with zipfile.ZipFile(io.BytesIO(archive)) as members:
         for name, member in _graph_files(members).items():
-            data = members.read(member)
-            if member.endswith(FROM_TOKENS):
-                data = vocabulary_asset(batch_from_bytes(members.read(data.decode()))["token"])
-            storage.write_atomically(os.path.join(target, name), data)
+            data, (folder, name) = members.read(member), os.path.split(os.path.join(target, name))
+            with storage.NewFile(folder, is_scratch) as file:
+                if member.endswith(FROM_TOKENS):
+                    tokens = batch_from_bytes(members.read(data.decode()))["token"]
+                    write_vocabulary_asset(tokens, file)
+                else:
+                    file.write(data)
+                file.finish(name)
 
 
-def vocabulary_asset(tokens: pa.Array) -> bytes:
+def write_vocabulary_asset(tokens: pa.Array, file: storage.NewFile) -> None:
     """Text in tf.Transform's `tfrecord_gzip` format, which holds any bytes."""
-    records = unpack_bytes(framing.frame(tokens.cast(pa.large_binary())))[0]
-    return gzip.compress(records.data, int(len(records) <= _MOST_BYTES_DEFLATED), mtime=0)
+    packer = zlib.compressobj(int(len(tokens) <= _MOST_TOKENS_DEFLATED), wbits=_GZIP)
+    for start in range(0, len(tokens), _TOKENS_AT_A_TIME):
+        records = framing.frame(tokens.slice(start, _TOKENS_AT_A_TIME))
+        file.write(packer.compress(unpack_bytes(records)[0].data))
+    file.write(packer.flush())
 
 
 def _graph_files(archive: zipfile.ZipFile) -> dict[str, str]:

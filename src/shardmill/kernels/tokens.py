@@ -57,6 +57,9 @@ class TokenTable:
         """Counts each token once, or so many times. None may be null."""
         data, offsets, done = *_buffers(tokens), 0
         times = np.zeros(0, np.int64) if times is None else times.copy()
+        if len(times) > len(self._counts):
+            # Tokens that come with their counts are distinct.
+            self._grow(len(times), len(data))
         while True:
             done, self._size = self._look_up(data, offsets, times, done, True)
             if done == len(tokens):

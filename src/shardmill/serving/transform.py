@@ -1,5 +1,7 @@
 """Applies a dataset's transform to raw columns, as at inference."""
 
+import contextlib
+import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -16,12 +18,14 @@ from shardmill.chunks import Chunk
 from shardmill.dataset.folder import DatasetFolder
 from shardmill.errors import DataError, DatasetError, UsageError, did_you_mean, list_names, quote
 from shardmill.loader import arguments as check
-from shardmill.loader.layout import as_one_batch, mask_name
+from shardmill.loader.layout import Layout, as_one_batch, mask_name
 from shardmill.pipelines.plan import variant_of
 from shardmill.pipelines.processor import Processor
 from shardmill.serving.export import export, model_inputs
 from shardmill.transforms.ops.categories import Label
 from shardmill.transforms.transform import FittedTransform, refuse_user_code
+
+_PLAIN_TYPES = {pa.int64(): {int}, pa.float64(): {float}, pa.string(): {str}}
 
 
 def column_names(columns: Any) -> list[str]:
@@ -36,7 +40,8 @@ def column_names(columns: Any) -> list[str]:
 
 
 def to_column(name: str, values: Any, kind: pa.DataType) -> pa.Array:
-    found = _as_array(name, values, kind)
+    if (found := _as_array(name, values, kind)).type == kind:
+        return found
     column, lost = convert(found, kind)
     for row in np.flatnonzero(lost)[:1].tolist():
         raise DataError(
@@ -50,6 +55,14 @@ def to_column(name: str, values: Any, kind: pa.DataType) -> pa.Array:
 def _as_array(name: str, values: Any, kind: pa.DataType) -> pa.Array:
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return single_array(values)
+    if (
+        type(values) is list
+        and (plain := _PLAIN_TYPES.get(kind))
+        and set(map(type, values)) == plain
+    ):
+        # Arrow would take longer to infer the type than to convert a request's few values.
+        with contextlib.suppress(OverflowError, UnicodeError):
+            return single_array(pa.array(values, kind))
     if hasattr(values, "to_list") and hasattr(values, "row_splits"):
         values = values.to_list()
     elif hasattr(values, "numpy"):
@@ -155,7 +168,10 @@ class Transform:
             kept as they are whose inputs were not given.
           masks: As for the loader's `batch`, and so are `pad_values` and `widths`.
         """
-        layout = check.layout("transform", self.schema, masks, pad_values, widths)
+        if masks is None and pad_values is None and widths is None:
+            layout = self._usual_layout
+        else:
+            layout = check.layout("transform", self.schema, masks, pad_values, widths)
         given = column_names(columns)
         names = self._features_for(given) if features is None else self._known(features)
         refuse_user_code(self._fitted, names, self._allow_code)
@@ -167,6 +183,10 @@ class Transform:
                 f"row {reject.origin.row}: column {quote(fault.column)}: {fault.reason}."
             )
         return as_one_batch(done.rows, layout)
+
+    @functools.cached_property
+    def _usual_layout(self) -> Layout:
+        return check.layout("transform", self.schema, None, None, None)
 
     def num_ids(self, feature: str) -> int:
         """How many ids a feature has, counting from 0: the size for an embedding or a softmax."""

@@ -18,7 +18,7 @@ from shardmill.storage.listing import (
     matching_files,
     nearest_name,
 )
-from shardmill.storage.new_file import NewFile, write_atomically, write_scratch
+from shardmill.storage.new_file import NewFile, write_atomically
 from shardmill.storage.paths import is_url, lies_inside, resolve, store_of, system_of
 from shardmill.storage.system import FileStatus, reporting, shown
 
@@ -39,7 +39,6 @@ __all__ = [
     "shown",
     "store_of",
     "write_atomically",
-    "write_scratch",
 ]
 
 

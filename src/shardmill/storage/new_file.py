@@ -95,10 +95,3 @@ def write_atomically(path: str, data: bytes) -> None:
     with NewFile(os.path.dirname(path)) as file:
         file.write(data)
         file.finish(os.path.basename(path))
-
-
-def write_scratch(path: str, data: bytes) -> None:
-    """For a file that can be made again, and so is not worth waiting for the disk."""
-    with NewFile(os.path.dirname(path), is_scratch=True) as file:
-        file.write(data)
-        file.finish(os.path.basename(path))

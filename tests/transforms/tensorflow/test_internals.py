@@ -24,9 +24,3 @@ def test_a_transform_is_saved_without_a_pipeline(tmp_path):
     internals.save_transform(lambda inputs: {"y": inputs["x"] * 2}, specs("x"), str(tmp_path))
     saved = tft.TFTransformOutput(str(tmp_path))
     assert saved.transform_raw_features({"x": tf.constant([3.0])})["y"].numpy().tolist() == [6]
-
-
-def test_a_pruned_function_needs_only_its_own_inputs():
-    both = tf.function(lambda a, b: (a + 1, b * 2)).get_concrete_function(*specs("a", "b").values())
-    second = internals.prune(both.graph, both.inputs[1:], both.outputs[1])
-    assert second(tf.constant([3.0])).numpy().tolist() == [6]

@@ -1,7 +1,6 @@
 """Writes and reads one Protocol Buffers message for each row of a batch, a field at a time."""
 
 import functools
-import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,20 +11,17 @@ from shardmill import kernels
 from shardmill.arrow.arrays import Array, Ints, Mask, offsets_of, pack_bytes, unpack_bytes
 from shardmill.io_connectors.formats.blocks import gather, join_rows
 from shardmill.io_connectors.formats.column_streams import ColumnStream, WireType
+from shardmill.io_connectors.formats.tfrecord.varints import (
+    MAX_VARINT_BYTES,
+    decode_varints,
+    decode_varints_at,
+)
 
 Bytes = npt.NDArray[np.uint8]
-
-MAX_VARINT_BYTES = 10
-
-_PIECE_BYTES = 96 << 10
-# Values of up to this many bytes fit in 32 bits.
-_SHORT_BYTES = 4
 
 FEATURE_FIELDS: dict[WireType, int] = {"bytes": 1, "float64": 1, "float32": 2, "int64": 3}
 """The field of `tf.train.Feature` that holds each wire type."""
 
-# Padding after the data, since the cursor also reads at the end of a finished row.
-_SLACK = 16
 _FEW_ROWS = 16
 
 
@@ -37,55 +33,6 @@ def encode_varints(values: Array) -> tuple[Bytes, Ints]:
 def encode_varint(value: int) -> bytes:
     shifts = range(0, max(value.bit_length(), 1), 7)
     return bytes(value >> shift & 127 | (shift < shifts[-1]) << 7 for shift in shifts)
-
-
-def decode_varints_at(data: Bytes, places: Ints) -> tuple[Ints, Ints]:
-    """Reads one value at each place. Returns the values and the places after them."""
-    first = data[places]
-    values, after = (first & 127).astype(np.int64), places + 1
-    longer = np.flatnonzero(first > 127)
-    for shift in range(7, 7 * MAX_VARINT_BYTES, 7):
-        if not len(longer):
-            break
-        byte = data[after[longer]]
-        values[longer] |= (byte & 127).astype(np.int64) << shift
-        after[longer] += 1
-        longer = longer[byte > 127]
-    return values, after
-
-
-def decode_varints(data: Bytes, offsets: Ints) -> tuple[Ints, Ints]:
-    """Reads runs of values that lie end to end. Turns offsets in bytes into offsets in values."""
-    is_end = data < 128
-    count = np.count_nonzero(is_end)
-    if count == len(data):
-        return data.astype(np.int64), offsets
-    values, counts = np.empty(count, np.int64), np.zeros(len(offsets), np.int64)
-    # Whole runs, in pieces that stay in the processor's cache through all the passes over them.
-    cuts = np.searchsorted(offsets, np.arange(0, len(data), _PIECE_BYTES))
-    for first, last in itertools.pairwise(np.unique([*cuts, len(offsets) - 1]).tolist()):
-        start, stop, done = offsets[first], offsets[last], counts[first]
-        ends = np.flatnonzero(is_end[start:stop])
-        values[done : done + len(ends)] = _ending_at(data[start:stop], ends)
-        counts[first : last + 1] = done + np.searchsorted(ends, offsets[first : last + 1] - start)
-    return values, counts
-
-
-def _ending_at(data: Bytes, ends: Ints) -> Array:
-    """Works out a value at every byte, which costs less than picking out the longer values."""
-    low, more = data & 127, data > 127
-    words: Array = low.astype(np.uint16)
-    reaches = np.ones(len(data), bool)
-    for back in range(1, _SHORT_BYTES + 1):
-        reaches = reaches[1:] & more[:-back]
-        if not reaches.any():
-            return words.take(ends)
-        if back == 2:
-            words = words.astype(np.uint32)
-        flags = reaches.view(np.uint8)
-        words[back:] *= flags * np.uint8(127) + np.uint8(1)
-        words[back:] |= low[:-back] * flags
-    return decode_varints_at(data, np.concatenate([[0], ends + 1])[:-1])[0]
 
 
 def tag(field: int) -> bytes:
@@ -186,13 +133,12 @@ class MapEntry:
 class ProtoCursor:
     """A position in each of many serialized messages, all of which advance together."""
 
-    def __init__(self, records: pa.Array, skip: int = 0) -> None:
-        """Starts `skip` bytes into each record."""
-        data, offsets = unpack_bytes(records)
-        self.data = np.concatenate([data, np.zeros(_SLACK, np.uint8)])
+    def __init__(self, records: pa.Array, skip: int) -> None:
+        """Starts after each record's header, which has `skip` bytes, and at least eight."""
+        self.data, offsets = unpack_bytes(records)
         self.places = offsets[:-1] + skip
         # Eight bytes from each place, for comparing keys.
-        self._words = np.ndarray(len(self.data) - 7, "<u8", self.data, strides=(1,))
+        self._words = np.ndarray(max(len(self.data) - 7, 0), "<u8", self.data, strides=(1,))
 
     def enter_field(self) -> Ints:
         """Steps into the next field of each row, and returns where it ends."""
@@ -271,8 +217,10 @@ class ProtoCursor:
         matches = np.ones(len(places), bool)
         for start in range(0, len(prefix), 8):
             piece = prefix[start : start + 8]
-            words = self._words[np.minimum(places + start, len(self._words) - 1)]
-            matches &= words & ((1 << 8 * len(piece)) - 1) == int.from_bytes(piece, "little")
+            # The word that ends with the piece, since the data may end soon after it.
+            before = 8 - len(piece)
+            words = self._words[np.minimum(places + (start - before), len(self._words) - 1)]
+            matches &= words >> 8 * before == int.from_bytes(piece, "little")
         return matches
 
 

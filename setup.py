@@ -11,7 +11,7 @@ LINKED_PACKAGES = ("io_connectors", "pipelines", "transforms")
 
 def packages() -> list[str]:
     """Lists the packages, and refuses a checkout in which Git wrote the links as plain files."""
-    found = find_packages("src")
+    found = find_packages(str(ROOT / "src"))
     missing = [name for name in LINKED_PACKAGES if f"shardmill.{name}" not in found]
     if missing:
         raise SystemExit(
@@ -26,7 +26,8 @@ def version() -> str:
     return re.findall(r'^VERSION = "(.+)"', source, re.MULTILINE)[0]
 
 
-setup(
+# trainer/setup.py reads this too.
+PROJECT = dict(  # noqa: C408
     name="shardmill",
     version=version(),
     description="Turns raw data into training data, exactly and fast.",
@@ -61,6 +62,8 @@ setup(
         "zstandard>=0.23,<1",
     ],
     extras_require={
+        # The full install has this already, through Beam.
+        "gcs": ["google-cloud-storage>=3,<4"],
         "kafka": ["confluent-kafka>=2.8,<3"],
         "s3": ["boto3>=1.36,<2"],
         "sql": ["adbc-driver-postgresql>=1.13,<2", "pymysql>=1.2.4,<2"],
@@ -87,3 +90,6 @@ setup(
     },
     entry_points={"console_scripts": ["shardmill = shardmill.cli.main:run"]},
 )
+
+if __name__ == "__main__":
+    setup(**PROJECT)

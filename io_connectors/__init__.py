@@ -1,7 +1,8 @@
 """Sources and sinks by their class names, `Read` and `Write`, and what a new one is made of."""
 
-import importlib
 from typing import Any
+
+from shardmill.installation import public_name
 
 _MODULES = {
     "Read": "pipelines.ptransforms.read",
@@ -19,7 +20,9 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     """Loads a name on first use, because the PTransforms need Beam."""
     if name in _MODULES:
-        return getattr(importlib.import_module(f"shardmill.{_MODULES[name]}"), name)
+        module = _MODULES[name]
+        # A plugin's module, which a dataset may name, imports the others.
+        return public_name(__name__, name, module, not module.startswith("pipelines."))
     if name[:1].isupper():
         from shardmill.io_connectors.format import SINKS
         from shardmill.io_connectors.source import SOURCES

@@ -1,7 +1,8 @@
 """Ops and row steps by their class names, `Fit` and `Apply`, and what a new one is made of."""
 
-import importlib
 from typing import Any
+
+from shardmill.installation import public_name
 
 _MODULES = {
     "Apply": "pipelines.ptransforms.features",
@@ -17,7 +18,9 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     """Loads a name on first use, because the PTransforms need Beam."""
     if name in _MODULES:
-        return getattr(importlib.import_module(f"shardmill.{_MODULES[name]}"), name)
+        module = _MODULES[name]
+        # A plugin's module, which a dataset may name, imports the others.
+        return public_name(__name__, name, module, not module.startswith("pipelines."))
     if name[:1].isupper():
         from shardmill.transforms.op import OPS
         from shardmill.transforms.rows.steps import ROW_STEPS

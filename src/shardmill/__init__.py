@@ -3,7 +3,6 @@
 Names load on first use, so that importing the package costs nothing.
 """
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
 from shardmill.errors import (
@@ -62,6 +61,8 @@ _MODULES = {
     "open": "loader.open",
 }
 
+_FOR_LOADING = ("Batches", "Dataset", "LoaderIterator", "mix", "open")
+
 __all__ = [
     "BaseSaver",
     "Batches",
@@ -99,7 +100,9 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'shardmill' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"shardmill.{_MODULES[name]}"), name)
+    from shardmill.installation import public_name
+
+    return public_name(__name__, name, _MODULES[name], name in _FOR_LOADING)
 
 
 def __dir__() -> list[str]:

@@ -2,11 +2,9 @@
 
 import contextlib
 import difflib
-import importlib
 import json
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 KeyPath = tuple[str | int, ...]
 
@@ -101,13 +99,3 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     by_folded = {candidate.casefold(): candidate for candidate in known}
     nearest = difflib.get_close_matches(name.casefold(), by_folded, n=1)
     return f" Did you mean {quote(by_folded[nearest[0]])}?" if nearest else ""
-
-
-def import_extra(module: str, extra: str, needed_for: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise UsageError(
-            f"{needed_for} needs the package {error.name}. Install shardmill with its extra "
-            f'"{extra}": pip install ".[{extra}]" in the checkout.'
-        ) from None

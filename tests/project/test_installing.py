@@ -10,7 +10,8 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 PACKAGED = ["src", "io_connectors", "pipelines", "transforms", "setup.py", "pyproject.toml"]
-PACKAGED += ["MANIFEST.in", "README.md", "LICENSE", "requirements.txt"]
+PACKAGED += ["MANIFEST.in", "README.md", "LICENSE", "requirements.txt", "trainer"]
+LEFT_BY_TOOLS = ("__pycache__", ".egg-info", "build")
 
 
 def run(*command, **options):
@@ -19,13 +20,17 @@ def run(*command, **options):
     return done.stdout
 
 
-@pytest.fixture
-def checkout(tmp_path):
+def copy_checkout(target):
     def leave_out(folder, names):
         unpackaged = set(names) - set(PACKAGED) if Path(folder) == ROOT else set()
-        return unpackaged | {name for name in names if name.endswith(("__pycache__", ".egg-info"))}
+        return unpackaged | {name for name in names if name.endswith(LEFT_BY_TOOLS)}
 
-    return shutil.copytree(ROOT, tmp_path / "checkout", symlinks=True, ignore=leave_out)
+    return shutil.copytree(ROOT, target, symlinks=True, ignore=leave_out)
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    return copy_checkout(tmp_path / "checkout")
 
 
 def as_wheel(checkout):

@@ -15,7 +15,8 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.chunks import Origin
-from shardmill.errors import RecipeError, StorageError, import_extra, printable
+from shardmill.errors import RecipeError, StorageError, printable
+from shardmill.installation import import_extra
 from shardmill.io_connectors.messages.format import TIME, MessageBatch
 
 _DEFAULTS = {

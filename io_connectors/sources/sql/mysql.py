@@ -10,7 +10,8 @@ from typing import Any
 import pyarrow as pa
 
 from shardmill.arrow.types import is_bytes, is_text
-from shardmill.errors import RecipeError, ShardmillError, import_extra, quote
+from shardmill.errors import RecipeError, ShardmillError, quote
+from shardmill.installation import import_extra
 from shardmill.io_connectors.sources.sql import pymysql_internals
 from shardmill.io_connectors.sources.sql.database import (
     CONNECT_SECONDS,

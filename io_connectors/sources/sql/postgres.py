@@ -12,7 +12,8 @@ import pyarrow.compute as pc
 from shardmill.arrow.arrays import Mask, unpack_lists
 from shardmill.arrow.conversion import as_mask, convert, rows_with_any
 from shardmill.arrow.types import element_type, is_list, is_text, with_element
-from shardmill.errors import ShardmillError, import_extra
+from shardmill.errors import ShardmillError
+from shardmill.installation import import_extra
 from shardmill.io_connectors.sources.sql.database import (
     CONNECT_SECONDS,
     Bound,

@@ -19,9 +19,7 @@ exit codes:
 _MODULES = {
     **dict.fromkeys(("init", "schema"), "recipes"),
     **dict.fromkeys(("fit", "cache"), "build"),
-    **dict.fromkeys(
-        ("verify", "export", "report", "merge", "split", "reshard", "index"), "datasets"
-    ),
+    **dict.fromkeys(("export", "report", "merge", "split", "reshard", "index"), "datasets"),
 }
 """Where each command is, unless in a module of its own name."""
 

@@ -1,4 +1,4 @@
-"""The commands that take a built dataset, apart from `inspect`."""
+"""The commands that take a built dataset, apart from `inspect` and `verify`."""
 
 import dataclasses
 import os
@@ -8,12 +8,9 @@ from argparse import Namespace
 from shardmill import storage
 from shardmill.cli.build import build_summary, print_detected
 from shardmill.cli.terminal import ProgressLine, print_json
-from shardmill.dataset.folder import DatasetFolder
-from shardmill.dataset.verify import problems_in
 from shardmill.errors import UsageError, printable
 from shardmill.pipelines import index as indexing
 from shardmill.pipelines.copy import Copier
-from shardmill.pipelines.progress import Monitor
 from shardmill.pipelines.result import BuildResult
 from shardmill.report.page import is_report, render
 from shardmill.report.report import gather
@@ -72,26 +69,6 @@ def _report(result: BuildResult, as_json: bool, verb: str = "Wrote") -> None:
         print_json(dataclasses.asdict(result))
     print_detected(result)
     print(verb + "\n".join(build_summary(result)).removeprefix("Built"), file=sys.stderr)
-
-
-def verify(arguments: Namespace) -> int:
-    folder, monitor = DatasetFolder.at(arguments.dataset), Monitor()
-    monitor.enter("Verifying")
-    with ProgressLine() as line:
-
-        def on_rows(rows: int) -> None:
-            monitor.advance(rows)
-            line.show(monitor.stages)
-
-        problems = problems_in(folder, on_rows)
-    if arguments.json:
-        print_json({"ok": not problems, "rows": monitor.rows_scanned, "problems": problems})
-    for problem in problems:
-        print(f"error: {problem}", file=sys.stderr)
-    if not problems:
-        rows = count_of(monitor.rows_scanned, "row")
-        print(f"{folder} is whole: {rows}, and every count and checksum holds.", file=sys.stderr)
-    return 1 if problems else 0
 
 
 def export(arguments: Namespace) -> None:

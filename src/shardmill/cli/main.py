@@ -15,7 +15,9 @@ from collections.abc import Iterator, Sequence
 from shardmill.cli.arguments import parse_arguments
 from shardmill.errors import ShardmillError
 from shardmill.frameworks import VERBOSE_VARIABLE, is_verbose, set_import_context
+from shardmill.installation import require_full
 
+_FOR_TRAINERS = ("inspect", "verify")
 _INTERRUPTED = 128 + signal.SIGINT
 
 # These packages import the others if they are installed, which takes longer than all the rest.
@@ -44,6 +46,8 @@ def main(argv: Sequence[str]) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     module, _, function = arguments.run.partition(":")
     try:
+        if function not in _FOR_TRAINERS:
+            require_full(f"`shardmill {function}`")
         with _native_logs_hidden():
             command = getattr(importlib.import_module(f"shardmill.cli.{module}"), function)
             code = command(arguments)

@@ -1,5 +1,6 @@
 """Global batches, one rank's part of them, and their way into a framework."""
 
+import importlib.util
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -131,6 +132,8 @@ class Batches:
         has no fixed width. It starts at `state`, if given. Once a pass has reached the end, the
         next one is the next epoch.
         """
+        if importlib.util.find_spec("tensorflow") is None:
+            raise UsageError("to_tf needs TensorFlow. Install it with `pip install tensorflow`.")
         return to_tf(self._checked_reader(), self._start(state), label, weight, ragged)
 
     def to_torch(

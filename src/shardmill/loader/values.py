@@ -11,6 +11,7 @@ import pyarrow as pa
 from shardmill.arrow.arrays import Array, offsets_of, pack_tensors, spread
 from shardmill.arrow.types import common_type, element_type, is_list, is_sequence, type_name
 from shardmill.errors import UsageError, quote
+from shardmill.io_connectors.formats.column_streams import dtype_of
 from shardmill.loader.node import function_name
 from shardmill.loader.read_ahead import stop_if_abandoned
 
@@ -96,7 +97,7 @@ def _numbers(values: Sequence[Any] | Array, kind: pa.DataType) -> pa.Array:
     if numbers.ndim != 1 or numbers.dtype.kind not in ("b" if kind == pa.bool_() else _NUMERIC):
         raise TypeError
     if pa.types.is_floating(kind):
-        return pa.array(numbers.astype(kind.to_pandas_dtype(), copy=False))
+        return pa.array(numbers.astype(dtype_of(kind), copy=False))
     if numbers.dtype.kind == "f" and numbers is not values:
         # NumPy rounds integers that are mixed with floats, or signed ones with unsigned ones.
         if (numbers != np.trunc(numbers)).any():

@@ -15,6 +15,7 @@ from shardmill.dataset.folder import DatasetFolder
 from shardmill.dataset.index import extent_name
 from shardmill.dataset.manifest import Placement, StoredFit
 from shardmill.errors import DataError, quote
+from shardmill.installation import require_full
 from shardmill.loader.stored import RowSource, Stored
 from shardmill.pipelines.plan import variant_of
 from shardmill.threads import map_ahead, usable_cores
@@ -33,7 +34,9 @@ def variant_maker(
     assert fit.placement is not None
     transform = FittedTransform(folder.read(fit.file))
     finisher = Finisher(transform, fit.placement)
-    for name in transform.chains:
+    for name, chain in transform.chains.items():
+        if finisher.start_of(name) < len(chain.steps):
+            require_full(f"{folder}: the feature {quote(name)} has ops left to run, which")
         refuse_user_code(transform, [name], allow_code, finisher.start_of(name))
     return functools.partial(_as_variant, transform, fit.placement)
 

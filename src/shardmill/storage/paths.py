@@ -6,6 +6,7 @@ import posixpath
 import re
 
 from shardmill.errors import RecipeError
+from shardmill.installation import import_extra
 from shardmill.storage.local import Disk
 from shardmill.storage.objects import ObjectStore
 from shardmill.storage.system import FileSystem
@@ -29,6 +30,7 @@ def store_of(url: str) -> ObjectStore:
 @functools.cache
 def _store(scheme: str) -> ObjectStore:
     if scheme == "gs":
+        import_extra("google.cloud.storage", "gcs", "A gs:// path")
         from shardmill.storage.gcs import GoogleCloudStorage
 
         return GoogleCloudStorage()

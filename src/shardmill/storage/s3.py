@@ -4,7 +4,8 @@ from typing import Any, BinaryIO
 
 import urllib3
 
-from shardmill.errors import StorageError, import_extra
+from shardmill.errors import StorageError
+from shardmill.installation import import_extra
 from shardmill.storage.objects import (
     ABSENT,
     CONNECT_SECONDS,

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 import pyarrow as pa
 
-from shardmill.arrow.arrays import Array, Ints, unpack_bytes
+from shardmill.arrow.arrays import Array, Ints
 from shardmill.options import Plugin, Registry
 from shardmill.storage import NewFile
 
@@ -33,7 +33,7 @@ class ShardWriter(abc.ABC):
 
 
 class ShardBytes(abc.ABC):
-    """A shard's content, mapped from a disk or fetched from object storage as it is needed."""
+    """A shard's content, read from a disk or fetched from object storage as it is needed."""
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -48,20 +48,21 @@ class ShardBytes(abc.ABC):
     @abc.abstractmethod
     def as_file(self) -> Any: ...
 
-    def items(self, dtype: np.dtype[Any], start: int, count: int, positions: Ints) -> Array:
+    def items(self, dtype: np.dtype[Any], start: int, positions: Ints) -> Array:
         """Copies some items of the array that begins at `start`."""
         starts = start + positions * dtype.itemsize
-        return unpack_bytes(self.gather(starts, starts + dtype.itemsize))[0].view(dtype)
+        copied = self.gather(starts, starts + dtype.itemsize).buffers()[2]
+        return np.frombuffer(copied, dtype, len(positions))
 
-    def release(self) -> None:  # noqa: B027 - only a mapped file has anything to give back
-        """Called after each read, to take mapped pages out of memory."""
+    def release(self) -> None:  # noqa: B027 - only a file on a disk holds anything
+        """Called after each read, to close the file or take its mapped pages out of memory."""
 
 
 class ShardReader(Protocol):
     def take(self, rows: Ints, columns: Sequence[str]) -> pa.RecordBatch:
         """Verifies and returns the rows at sorted indexes, still encoded, with at least `columns`.
 
-        The result is a copy, since the shard's bytes leave memory after each call.
+        Several threads may call it at once. The result is a copy, which a user may write to.
         """
 
 

@@ -26,6 +26,7 @@ from shardmill.io_connectors.formats.column_streams import (
     cached_by_schema,
     flat_columns,
     from_wire_type,
+    numbers_in,
     refuse_clashes,
 )
 from shardmill.storage import NewFile
@@ -78,13 +79,18 @@ def _list_type(dtype: np.dtype[Any]) -> pa.DataType:
     return pa.large_list(pa.uint8() if dtype.kind == "b" else pa.from_numpy_dtype(dtype))
 
 
+@functools.lru_cache(maxsize=64)
+def _empty_lists(count: int) -> pa.Array:
+    return as_lists(np.zeros(0, np.uint8), np.zeros(count + 1, np.int64))
+
+
 def _buffer(values: Array) -> pa.Buffer:
     return pa.py_buffer(np.ascontiguousarray(values))
 
 
 def as_ragged(lists: pa.Array) -> RaggedArray:
     offsets = lists.offsets.to_numpy()
-    return RaggedArray(lists.values.to_numpy()[offsets[0] : offsets[-1]], offsets - offsets[0])
+    return RaggedArray(numbers_in(lists.values)[offsets[0] : offsets[-1]], offsets - offsets[0])
 
 
 def as_records(records: Array) -> pa.Array:
@@ -323,7 +329,7 @@ class BinaryReader:
     def _take_records(self, rows: Ints) -> pa.Array:
         wide = np.zeros(len(rows), self._layout.record)
         if entry := self._table[RECORDS]:
-            stored = self._data.items(self._opaque, entry["start"], self._table["rows"], rows)
+            stored = self._data.items(self._opaque, entry["start"], rows)
             offsets = np.arange(len(rows) + 1) * stored.itemsize
             self._check(RECORDS, stored.view(np.uint8), offsets, rows)
             wide.view(self._widened)[...] = stored.view(self._stored)
@@ -331,12 +337,12 @@ class BinaryReader:
 
     def _take_array(self, part: ArraySpec, rows: Ints) -> pa.Array:
         if (entry := self._table["arrays"].get(part.name)) is None:
-            return as_lists(np.zeros(0, np.uint8), np.zeros(len(rows) + 1, np.int64))
+            return _empty_lists(len(rows))
         if part.shape is None:
-            count = self._table["rows"] + 1
-            wanted = np.concatenate([rows, rows + 1])
-            stored = self._data.items(_OFFSET, entry["offsets_start"], count, wanted)
-            bounds = stored[: len(rows)], stored[len(rows) :]
+            places = entry["offsets_start"] + rows * _OFFSET.itemsize
+            pairs = self._data.gather(places, places + 2 * _OFFSET.itemsize).buffers()[2]
+            stored = np.frombuffer(pairs, _OFFSET, 2 * len(rows))
+            bounds = stored[::2], stored[1::2]
         else:
             bounds = rows * part.size, (rows + 1) * part.size
         dtype = np.dtype(entry["dtype"])

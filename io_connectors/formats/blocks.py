@@ -27,6 +27,8 @@ Checksums = npt.NDArray[np.uint32]
 
 # From this size on, a view of a row costs less than a copy.
 _LONG_ROW_BYTES = 1024
+# So it does for this many rows, since Arrow has a cost for each call.
+_FEW_ROWS = 64
 
 
 class MappedBytes(ShardBytes):
@@ -44,9 +46,6 @@ class MappedBytes(ShardBytes):
 
     def as_file(self) -> Any:
         return pa.BufferReader(self._buffer)
-
-    def items(self, dtype: np.dtype[Any], start: int, count: int, positions: Ints) -> Array:
-        return np.frombuffer(self._buffer, dtype, count, start).take(positions)
 
     def release(self) -> None:
         local.release(self._buffer)
@@ -88,7 +87,7 @@ def checksums_of(pieces: Iterable[Any], count: int) -> Checksums:
 def checksums_between(data: Array, offsets: Ints, head: int = 0, tail: int = 0) -> Checksums:
     """Covers the bytes from each offset to the next, but for `head` and `tail` at their ends."""
     count = len(offsets) - 1
-    if len(data) >= count * _LONG_ROW_BYTES:
+    if count <= _FEW_ROWS or len(data) >= count * _LONG_ROW_BYTES:
         ranges = map(slice, (offsets[:-1] + head).tolist(), (offsets[1:] - tail).tolist())
         return checksums_of(map(data.data.__getitem__, ranges), count)
     rows: pa.Array = pack_bytes(data, offsets)

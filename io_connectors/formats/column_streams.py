@@ -129,6 +129,14 @@ def dtype_of(kind: pa.DataType) -> np.dtype[Any]:
     return np.dtype(str(_storage(kind)))
 
 
+def numbers_in(array: pa.Array) -> Array:
+    """A view of numbers with no nulls. Unlike Arrow's own, it is writable if their memory is."""
+    dtype = dtype_of(array.type)
+    if not len(array):
+        return np.zeros(0, dtype)
+    return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
+
+
 def from_wire_type(array: pa.Array, kind: pa.DataType) -> pa.Array:
     """Undoes `to_wire_type` or `to_native` for values that are not null."""
     if array.type == kind:
@@ -278,15 +286,15 @@ class _TypeNode:
             yield from children[0].shred(values, offsets[rows], present)
 
     def assemble(self, streams: Mapping[str, ColumnStream], rows: Ints) -> pa.Array:
+        kind, children, found = self.kind, self.children(), streams.get(self.nulls_name)
+        if not children and not found:
+            return from_wire_type(streams[self.path].values, kind)
         nulls = np.zeros(rows[-1], bool)
-        if found := streams.get(self.nulls_name):
+        if found:
             nulls[found.values.to_numpy() + np.repeat(rows[:-1], np.diff(found.offsets))] = True
-        kind, children = self.kind, self.children()
         if not children:
-            values = streams[self.path].values
-            return arrays.spread(
-                from_wire_type(values.filter(~nulls) if found else values, kind), nulls
-            )
+            values = streams[self.path].values.filter(~nulls)
+            return arrays.spread(from_wire_type(values, kind), nulls)
         mask = pa.array(nulls) if nulls.any() else None
         if pa.types.is_struct(kind):
             fields = [child.assemble(streams, rows) for child in children]

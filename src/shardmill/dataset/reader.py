@@ -9,29 +9,33 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardmill.arrow.arrays import Ints, batch_of, offsets_of
+from shardmill.arrow.arrays import Ints, batch_of, offsets_of, pack_bytes
+from shardmill.dataset.disk import DiskBytes
 from shardmill.dataset.folder import DatasetFolder
 from shardmill.dataset.index import index_from_bytes
-from shardmill.dataset.manifest import Contents, Manifest, Shard, StoredFile
+from shardmill.dataset.manifest import Contents, Manifest, Shard
 from shardmill.dataset.pages import DiskCache, PagedBytes
 from shardmill.errors import DatasetError, RecipeError, UsageError, did_you_mean, quote
+from shardmill.installation import require_full
 from shardmill.io_connectors.format import SINKS, DamagedRow, ShardBytes, ShardReader, Sink
 from shardmill.io_connectors.formats import blocks
 from shardmill.io_connectors.formats.blocks import MappedBytes, by_block
 from shardmill.storage.local import map_file
 from shardmill.threads import map_waiting
 
-# Each holds two memory maps and no file handle. Linux allows a process 65,530 maps by default.
+# Each holds a memory map, of its index. Linux allows a process 65,530 maps by default.
 _MOST_OPEN_SHARDS = 12_000
 _MOST_FETCHED_INDEX_BYTES = 1 << 30
-# Touching one row can map megabytes around it, so a read gives its pages back this often.
+# A read takes this much of a shard at a time, which bounds the pages of the index that it maps,
+# and the gaps between rows that it reads along.
 _WINDOW_BYTES = 32 << 20
 # From this size on, a slice for each row costs less than copying all of them once more.
-_LONG_ROW_BYTES = 4 << 10
+_LONG_ROW_BYTES = 32 << 10
 
 
 def sink_of(folder: DatasetFolder, contents: Contents) -> Sink:
     if contents.in_place and contents.format == "tfrecord":
+        require_full(f"{folder}: reading TFRecords that were indexed in place")
         from shardmill.dataset.foreign import ForeignRecords
 
         return ForeignRecords()
@@ -183,7 +187,7 @@ class StoredSplit:
 
     def _open_shard(self, number: int) -> _OpenShard:
         shard = self.shards[number]
-        data, index_file = self._bytes_of(shard.data), self._bytes_of(shard.index)
+        data, index_file = self._files_of(shard)
         index_bytes = index_file.between(0, len(index_file))
         if number not in self._checked_indexes:
             if _checksum(index_bytes, index_file.release) != shard.index.sha256:
@@ -193,13 +197,19 @@ class StoredSplit:
         if index.num_rows != shard.rows:
             found = f"has {index.num_rows:,} rows and should have {shard.rows:,}"
             raise self.folder.damaged(shard.data, found)
-        reader = self.sink.reader(data, index, facts, self.schema)
+        try:
+            reader = self.sink.reader(data, index, facts, self.schema)
+        finally:
+            data.release()
         return _OpenShard(reader, index, (data, index_file))
 
-    def _bytes_of(self, file: StoredFile) -> ShardBytes:
-        if self.folder.is_remote:
-            return PagedBytes(*self.folder.locate(file), self.disk_cache)
-        return MappedBytes(self.folder.opened(file, map_file))
+    def _files_of(self, shard: Shard) -> tuple[ShardBytes, ShardBytes]:
+        folder, cache = self.folder, self.disk_cache
+        if folder.is_remote:
+            data, index = folder.locate(shard.data), folder.locate(shard.index)
+            return PagedBytes(*data, cache), PagedBytes(*index, cache)
+        # The index is used in place, as arrays.
+        return DiskBytes(folder, shard.data), MappedBytes(folder.opened(shard.index, map_file))
 
 
 def _windows(shards: Sequence[Shard]) -> tuple[Ints, list[int]]:
@@ -228,6 +238,23 @@ def _joined(parts: Sequence[pa.RecordBatch], order: Ints | None, are_long: bool)
     back = np.empty_like(order)
     back[order] = np.arange(len(order))
     if not are_long:
-        return _joined(parts, None, False).take(back)
+        whole = _joined(parts, None, False)
+        columns = [_taken(column, back) for column in whole.columns]
+        return pa.RecordBatch.from_arrays(columns, schema=whole.schema)
     single_rows = [part.slice(row, 1) for part in parts for row in range(len(part))]
     return pa.concat_batches([single_rows[row] for row in back.tolist()])
+
+
+def _taken(column: pa.Array, rows: Ints) -> pa.Array:
+    """Arrow takes lists a value at a time, and bytes a row at a time."""
+    kind = column.type
+    is_numbers = pa.types.is_large_list(kind) and (
+        pa.types.is_integer(kind.value_type) or pa.types.is_floating(kind.value_type)
+    )
+    if not is_numbers or column.null_count or column.values.null_count or not len(column.values):
+        return column.take(rows)
+    values, offsets, width = column.values, column.offsets.to_numpy(), kind.value_type.byte_width
+    data = pack_bytes(values.buffers()[1], (offsets + values.offset) * width).take(rows)
+    offsets = offsets_of(np.diff(offsets)[rows])
+    values = pa.Array.from_buffers(kind.value_type, offsets[-1], [None, data.buffers()[2]])
+    return pa.Array.from_buffers(kind, len(rows), [None, pa.py_buffer(offsets)], children=[values])

@@ -145,5 +145,5 @@ def test_reading_keeps_no_file_handle_and_no_page(sink, tmp_path):
     stored.read(np.arange(40)[::-1], ["id", "tokens"])
     assert not [file for file in process.open_files() if str(tmp_path) in file.path]
     maps = [each for each in process.memory_maps() if str(tmp_path) in each.path]
-    assert len(maps) == 80
+    assert len(maps) == 40
     assert not any(each.rss for each in maps)

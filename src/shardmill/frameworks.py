@@ -7,6 +7,7 @@ import importlib
 import importlib.util
 import logging
 import os
+import platform
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -15,6 +16,9 @@ from typing import Any
 VERBOSE_VARIABLE = "SHARDMILL_VERBOSE"
 
 ImportContext = Callable[[str], contextlib.AbstractContextManager[None]]
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MOST_FROM_HEAP = 32 << 20
 
 _importing = threading.RLock()
 _import_context: ImportContext | None = None
@@ -55,6 +59,19 @@ def saving_quietly() -> Iterator[None]:
         logger.removeFilter(is_shown)
         if not had_handlers:
             logging.root.handlers.clear()
+
+
+def undo_generator_trimming() -> None:
+    """For a generator of `tf.data.Dataset.from_generator` to call when it starts.
+
+    That dataset tells glibc, for the whole process, to return free memory from 128 KiB on. Every
+    temporary array then starts with page faults, which doubles the time that decoding takes. glibc
+    cannot go back to choosing its thresholds, so this sets those that it would end up with.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, _MOST_FROM_HEAP)
+        mallopt(_M_TRIM_THRESHOLD, 2 * _MOST_FROM_HEAP)
 
 
 def _load_triton_first() -> None:

@@ -1,8 +1,10 @@
 """Reads what a chain has planned, thousands of rows at a time."""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain, starmap
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -22,6 +24,7 @@ from shardmill.loader.layout import (
     stack,
 )
 from shardmill.loader.node import Cursor, Node, StateAfter, function_name
+from shardmill.loader.parallel import run_in_order, threads_for
 from shardmill.loader.read_ahead import ReadSize
 from shardmill.loader.rows import LoadedRows, Rows, as_dicts
 from shardmill.loader.state import Position, RecentPositions, StateFormat
@@ -106,6 +109,18 @@ def plan_ahead(node: Node[Any], start: Position, count: int | None) -> Position:
 
 
 @dataclass(frozen=True)
+class _Load:
+    """Batches that were read together. Their first part is padded, and the others are when used."""
+
+    parts: Iterator[LoadedItems[Stacks]]
+    nbytes: int
+    rows: int
+    read_bytes: int
+    asked: int
+    """How many batches `ReadSize` asked for."""
+
+
+@dataclass(frozen=True)
 class BatchReader:
     """One rank's part of a chain of batches."""
 
@@ -150,7 +165,8 @@ class BatchReader:
         return int(self._share(np.array([self.layout.rows]))[1][0])
 
     def batch_chunks(self, start: Position, epoch: int = 0) -> Chunks[list[Batch]]:
-        stacks = self.stack_chunks(start, epoch, ArrayBuilder())
+        form = ArrayBuilder(owns_values=self.node.loads_independently)
+        stacks = self.stack_chunks(start, epoch, form)
         return converted(stacks, lambda each: [self.mapped(batch) for batch in as_batches(each)])
 
     def mapped(self, batch: Batch) -> Batch:
@@ -159,23 +175,44 @@ class BatchReader:
         return batch
 
     def stack_chunks(self, start: Position, epoch: int, form: ArrayBuilder) -> Chunks[Stacks]:
-        cursor, given = Cursor(self.node, start.at, Epoch.numbered(epoch)), start.given
         read_size = ReadSize(most=1 if self.node.waits else _MOST_BATCHES)
         weight = max(self.world_size * self.workers / _MOST_SHARES_PLANNED, 1)
-        while block := cursor.read(read_size.start() * self.workers):
+        jobs = self._jobs(start, epoch, form, read_size)
+        with closing(run_in_order(jobs, threads_for(self.node, self.workers))) as loads:
+            while True:
+                try:
+                    load = next(loads)
+                except StopIteration as end:
+                    return end.value
+                yield from load.parts
+                read_size.record(load.rows * weight, load.read_bytes * weight, load.asked)
+                del load
+
+    def _jobs(
+        self, start: Position, epoch: int, form: ArrayBuilder, read_size: ReadSize
+    ) -> Generator[Callable[[], _Load], None, Position]:
+        """Plans the batches. What it yields reads and pads them, in any thread."""
+        cursor, given = Cursor(self.node, start.at, Epoch.numbered(epoch)), start.given
+        while block := cursor.read((asked := read_size.start()) * self.workers):
             own = np.arange(self.worker, len(block.items), self.workers)
             states = partial(_counting_from, given, block.state_after)
             if len(own):
                 plan = block.items.take(own) if self.workers > 1 else block.items
-                batch, frame = self._load(plan, form)
-                for part, stacks in self._padded(batch, frame, form):
-                    size = sum(each.values.nbytes for each in stacks.values())
-                    yield LoadedItems(
-                        stacks, max(size, batch.nbytes), given + 1 + own[part], states
-                    )
-                read_size.record(len(batch) * weight, batch.nbytes * weight)
+                yield partial(self._run, LoadedItems(plan, 0, given + 1 + own, states), form, asked)
             given += len(block.items)
         return Position(given, cursor.finish())
+
+    def _run(self, planned: LoadedItems[BatchPlan], form: ArrayBuilder, asked: int) -> _Load:
+        batch, frame = self._load(planned.content, form)
+        read_bytes = batch.nbytes
+
+        def as_items(part: slice, stacks: Stacks) -> LoadedItems[Stacks]:
+            size = max(sum(each.values.nbytes for each in stacks.values()), read_bytes)
+            return LoadedItems(stacks, size, planned.numbers[part], planned.state_after)
+
+        parts = starmap(as_items, self._padded(batch, frame, form))
+        first = next(parts)
+        return _Load(chain([first], parts), first.nbytes, len(batch), read_bytes, asked)
 
     def _share(self, sizes: Ints) -> tuple[Ints, Ints]:
         """Where this rank's slice of each batch starts, and its length."""

@@ -11,6 +11,7 @@ from shardmill.arrow import padding
 from shardmill.arrow.arrays import Array, Ints, Mask, offsets_of
 from shardmill.arrow.types import inner_shape, is_list, list_depth
 from shardmill.errors import DataError, quote
+from shardmill.io_connectors.formats.column_streams import numbers_in
 from shardmill.loader.rows import Rows
 from shardmill.loader.steps.pack import repadded
 
@@ -99,8 +100,12 @@ Stacks = dict[tuple[str, int], FlatArrays]
 """By name and part. Part 0 has the values. A ragged column's lengths follow, outermost first."""
 
 
+@dataclass(frozen=True)
 class ArrayBuilder:
     """Turns Arrow values into NumPy arrays. A subclass does so for another framework."""
+
+    owns_values: bool = field(default=False, kw_only=True)
+    """Whether nothing else uses the values' memory, so that a user may write to it."""
 
     def is_ragged(self, column: pa.Field) -> bool:
         return False
@@ -109,7 +114,15 @@ class ArrayBuilder:
         self, name: str, values: pa.Array, present: Mask | None, pad: pa.Array | None
     ) -> Array | pa.Array:
         fill = padding.blank(values.type) if pad is None else padding.to_numpy(name, pad)[0]
+        if (self.owns_values or present is not None) and _are_plain_numbers(values):
+            cells = padding.scatter(numbers_in(values), present, fill)
+            return np.require(cells, requirements=["ALIGNED", "WRITEABLE"])
         return padding.scatter(padding.to_numpy(name, values), present, fill)
+
+
+def _are_plain_numbers(values: pa.Array) -> bool:
+    is_number = pa.types.is_integer(values.type) or pa.types.is_floating(values.type)
+    return is_number and not values.null_count
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import abc
 import bisect
+import sys
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -16,8 +17,10 @@ from shardmill.arrow.arrays import Ints
 from shardmill.errors import UsageError
 from shardmill.loader.epochs import Epoch
 from shardmill.loader.gaps import Gap
-from shardmill.loader.read_ahead import stop_if_abandoned
+from shardmill.loader.read_ahead import rows_within, stop_if_abandoned
 from shardmill.loader.rows import Rows
+
+_ROWS_PLANNED = 8192
 
 State = Any
 """A little JSON from which a node can go on. None is its start."""
@@ -137,6 +140,11 @@ class Node(abc.ABC, Generic[T]):
         return any(node.waits for node in self.inputs)
 
     @property
+    def loads_independently(self) -> bool:
+        """Whether any thread may load its rows at any time, into memory that nothing shares."""
+        return bool(self.inputs) and all(node.loads_independently for node in self.inputs)
+
+    @property
     def indexed(self) -> bool:
         """Whether `at` works."""
         return False
@@ -221,9 +229,17 @@ class UnaryNode(Node[T], Generic[U, T]):
 def blocks_by_position(node: Node[Any], state: State, epoch: Epoch, demand: Demand) -> Blocks[Rows]:
     """The blocks of an indexed node, whose state is simply a position."""
     start, length = state or 0, node.length
+    # A shuffled order costs about the same for a few positions as for thousands.
+    # A window is many rows of the root, so fewer of those are planned.
+    root_bytes = next(node.walk()).row_bytes
+    ahead, planned = rows_within(int(_ROWS_PLANNED * root_bytes), node.row_bytes), range(0)
     while length is None or start < length:
-        stop = start + demand.count if length is None else min(start + demand.count, length)
-        yield Block(node.at(np.arange(start, stop), epoch), partial(add, start))
+        wanted = range(start, length or sys.maxsize)
+        stop = wanted[: demand.count].stop
+        if stop > planned.stop:
+            planned = wanted[: max(demand.count, ahead)]
+            rows = node.at(np.arange(planned.start, planned.stop), epoch)
+        yield Block(rows.take(np.arange(start, stop) - planned.start), partial(add, start))
         start = stop
 
 

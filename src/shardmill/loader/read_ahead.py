@@ -9,6 +9,8 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from shardmill.limits import BATCH_BYTES
 
+THREAD_NAME = "shardmill-loader"
+
 _MOST_BYTES_AHEAD = 32 << 20
 _MOST_LOADS_AHEAD = 3
 # A user's function may never return, and a finalizer must not wait for ever.
@@ -36,7 +38,7 @@ def stop_if_abandoned() -> None:
 
 class _Producer(threading.Thread, Generic[L]):
     def __init__(self, loads: Generator[L, None, Any]) -> None:
-        super().__init__(name="shardmill-loader", daemon=True)
+        super().__init__(name=THREAD_NAME, daemon=True)
         self.abandoned = False
         self._loads = loads
         self._ready: deque[L] = deque()
@@ -127,14 +129,17 @@ class ReadSize:
         self._started = time.monotonic()
         return self._count
 
-    def record(self, rows: float, size: float) -> None:
-        """Takes note of how many rows and bytes those items came to."""
+    def record(self, rows: float, size: float, items: int | None = None) -> None:
+        """Takes note of how many rows and bytes those items came to.
+
+        `items` is what `start` gave for them, if it has been called again since.
+        """
         growth = 4 if time.monotonic() - self._started < _LONG_SECONDS else 1
         rows, size = max(rows, 1), max(size, 1)
         enough = _ENOUGH_ROWS if size / rows < _HUGE_ROW_BYTES else 1
         budget = min(max(size / rows * enough, BATCH_BYTES), _MOST_BYTES)
         factor = min(growth, _MOST_ROWS / rows, budget / size)
-        self._count = min(max(round(self._count * factor), 1), self._most)
+        self._count = min(max(round((items or self._count) * factor), 1), self._most)
 
 
 def rows_within(size: int, row_bytes: float, most: int = _MOST_ROWS) -> int:

@@ -144,6 +144,11 @@ class Stored(Node[Rows]):
         return len(self.source) if self.limit is None else self.limit
 
     @property
+    def loads_independently(self) -> bool:
+        # The caches of blocks and of fetched pages count on the order, and variants have threads.
+        return isinstance(self.source, StoredSplit) and not self.source.folder.is_remote
+
+    @property
     def indexed(self) -> bool:
         return True
 

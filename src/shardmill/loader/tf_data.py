@@ -1,6 +1,7 @@
 """`to_tf`. Python hands over many batches at a time, and the graph cuts them apart."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,7 +13,8 @@ from shardmill.arrow import padding
 from shardmill.arrow.arrays import Array, Ints, Mask, spread, unpack_bytes
 from shardmill.arrow.types import element_type, inner_shape, is_bytes, is_text, type_name
 from shardmill.errors import DataError, UsageError, list_names, quote
-from shardmill.frameworks import Tensor, tf
+from shardmill.frameworks import Tensor, tf, undo_generator_trimming
+from shardmill.io_connectors.formats.column_streams import dtype_of
 from shardmill.loader import arguments as check
 from shardmill.loader.arguments import split_labels
 from shardmill.loader.batch_reader import BatchReader, Chunks, converted
@@ -213,14 +215,25 @@ def to_tf(
     def batch_of(values: Sequence[Tensor], cuts: Tensor) -> Any:
         return split_labels("to_tf", _cut(parts, values, cuts), label, weight)
 
-    def batches_of(values: Sequence[Any], table: Tensor) -> Any:
+    def batches_of(ticket: Tensor) -> Any:
+        values, table = _collected(passes.collect, ticket, _signature(parts))
         flat = [tf.strings.substr(*each) if isinstance(each, tuple) else each for each in values]
         return tf.data.Dataset.from_tensor_slices(table).map(as_written(partial(batch_of, flat)))
 
     as_written = tf.autograph.experimental.do_not_convert
     passes = _Passes(reader, start, form, parts)
-    chunks = tf.data.Dataset.from_generator(passes.begin, output_signature=_signature(parts))
-    return _finished(chunks.flat_map(as_written(batches_of)), reader, start)
+    ticket = tf.TensorSpec([], tf.int64)
+    tickets = tf.data.Dataset.from_generator(passes.begin, output_signature=ticket)
+    return _finished(tickets.flat_map(as_written(batches_of)), reader, start)
+
+
+def _collected(collect: Callable[[int], list[Array]], ticket: Tensor, signature: Any) -> Any:
+    """A generator's arrays would be copied. Those of a NumPy function become tensors in place."""
+    specs = tf.nest.flatten(signature)
+    tensors = tf.numpy_function(collect, [ticket], [spec.dtype for spec in specs])
+    for tensor, spec in zip(tensors, specs, strict=True):
+        tensor.set_shape(spec.shape)
+    return tf.nest.pack_sequence_as(signature, tensors)
 
 
 def _finished(dataset: Any, reader: BatchReader, start: Position) -> Any:
@@ -251,8 +264,23 @@ class _Passes:
         self._form = form
         self._parts = parts
         self._epoch = 0
+        self._tickets = itertools.count()
+        self._waiting: dict[int, _Handover] = {}
 
-    def begin(self) -> Iterator[_Handover]:
+    def begin(self) -> Iterator[int]:
+        """Gives tickets, for each of which the graph calls `collect` before it takes the next."""
+        undo_generator_trimming()
+        for handover in self._handovers():
+            self._waiting[ticket := next(self._tickets)] = handover
+            try:
+                yield ticket
+            finally:
+                del self._waiting[ticket]
+
+    def collect(self, ticket: int) -> list[Array]:
+        return tf.nest.flatten(self._waiting[int(ticket)])
+
+    def _handovers(self) -> Iterator[_Handover]:
         epoch = self._epoch
         if epoch and self._start.given:
             raise UsageError(
@@ -303,7 +331,7 @@ def _text(values: Any) -> Any:
 def _signature(parts: Parts) -> Any:
     text = (tf.TensorSpec([], tf.string), *[tf.TensorSpec([None], tf.int64)] * 2)
     values = [
-        text if part.kind == TEXT else tf.TensorSpec([None], part.kind.to_pandas_dtype())
+        text if part.kind == TEXT else tf.TensorSpec([None], dtype_of(part.kind))
         for part in parts.values()
     ]
     return tuple(values), tf.TensorSpec([None, sum(_cut_sizes(parts))], tf.int64)

@@ -38,6 +38,11 @@ class Mapped(RowWise):
     def row_bytes(self) -> float:
         return max(self._sample[1], self.upstream.row_bytes)
 
+    @property
+    def loads_independently(self) -> bool:
+        # Loading calls the user's function, which is promised one thread.
+        return False
+
     def describe(self) -> str:
         types = {name: type_name(kind) for name, kind in self.types.items()}
         return call("map", function_name(self.function), seed=self.seed, types=types or None)

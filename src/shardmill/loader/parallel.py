@@ -1,0 +1,102 @@
+"""Loads what has been planned in several threads, and gives it in the order of the plan."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Generator
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Any, Generic, TypeVar
+
+from shardmill.loader.node import Node
+from shardmill.loader.read_ahead import THREAD_NAME, Load
+from shardmill.threads import usable_cores
+
+# Shorter rows spend most of their time in Python, where threads only get in each other's way.
+_LONG_ROW_BYTES = 2 << 10
+_MOST_THREADS = 4
+_MOST_BYTES_LOADING = 80 << 20
+
+L = TypeVar("L", bound=Load)
+R = TypeVar("R")
+
+
+def threads_for(node: Node[Any], processes: int) -> int:
+    """How many threads each of so many processes should load a chain's rows with."""
+    if not node.loads_independently or node.row_bytes < _LONG_ROW_BYTES:
+        return 1
+    return min(max(usable_cores() // processes, 1), _MOST_THREADS)
+
+
+def run_in_order(jobs: Generator[Callable[[], L], None, R], threads: int) -> Generator[L, None, R]:
+    """Yields the result of each job, and then returns or raises what `jobs` does.
+
+    `jobs` itself runs in the caller's thread, and so does each job if `threads` is 1.
+    """
+    pool, running, room = _Pool[L](threads), deque[Future[L]](), 1
+    ending: Exception | None = None
+    try:
+        while True:
+            while ending is None and len(running) < room:
+                try:
+                    job = next(jobs)
+                except Exception as error:
+                    ending = error
+                else:
+                    running.append(pool.start(job))
+            if not running:
+                break
+            load = running.popleft().result()
+            if threads > 1:
+                # One job waits, so that no thread is idle while the next is being planned.
+                room = min(max(_MOST_BYTES_LOADING // max(load.nbytes, 1), 1), threads + 1)
+            yield load
+            del load
+    finally:
+        for future in running:
+            future.cancel()
+        pool.close()
+    if isinstance(ending, StopIteration):
+        return ending.value
+    assert ending is not None
+    raise ending
+
+
+class _Pool(Generic[L]):
+    """The standard pool takes no more work once the main thread has ended, as a trainer's may."""
+
+    def __init__(self, threads: int) -> None:
+        self._jobs = SimpleQueue[tuple[Callable[[], L], Future[L]] | None]()
+        self._threads = [
+            threading.Thread(target=self._serve, name=THREAD_NAME, daemon=True)
+            for _ in range(threads if threads > 1 else 0)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def start(self, job: Callable[[], L]) -> Future[L]:
+        future = Future[L]()
+        if self._threads:
+            self._jobs.put((job, future))
+        else:
+            future.set_result(job())
+        return future
+
+    def close(self) -> None:
+        for _ in self._threads:
+            self._jobs.put(None)
+        for thread in self._threads:
+            thread.join()
+
+    def _serve(self) -> None:
+        while work := self._jobs.get():
+            _run(*work)
+            # Or its rows would stay in memory until the next job comes.
+            del work
+
+
+def _run(job: Callable[[], L], future: Future[L]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(job())
+        except BaseException as error:
+            future.set_exception(error)

@@ -1,6 +1,7 @@
 """The loader beside tf.data, Grain and Hugging Face datasets; its mixing, packing and memory."""
 
 import argparse
+import itertools
 import json
 import os
 import re
@@ -16,7 +17,7 @@ import shardmill
 from benchmarks import workloads
 from benchmarks.measuring import SHARDMILL, WORK, measure, print_machine, print_table
 from benchmarks.peers.environment import peer_command
-from benchmarks.peers.loaders import speed
+from benchmarks.peers.loaders import DATASETS, GRAIN, speed
 from shardmill.arrow.arrays import pack_lists, pack_tensors
 from shardmill.chunks import Counts
 from shardmill.dataset.folder import DatasetFolder
@@ -31,6 +32,16 @@ BATCH_SIZES = {"table": 256, "words": 256, "tokens": 32, "tensors": 16}
 TITLES = {"tokens": "4,096 tokens", "tensors": "1 MB tensors"}
 SHARD_SIZE = 16 << 20
 TUNED, NAIVE = "Hand-tuned `tf.data`", "`tf.data`, parsing each record"
+RIVALS = {
+    "tokens": {
+        "`to_tf()`, `tfrecord`": TUNED,
+        "`to_tf()`, `binary`": DATASETS,
+        "NumPy, `binary`": DATASETS,
+    },
+    "tensors": dict.fromkeys(
+        ["`to_tf()`, `binary`", "NumPy, `binary`", "NumPy, `tfrecord`"], GRAIN
+    ),
+}
 
 # The kernel's own peak, since a child's `ru_maxrss` starts from its parent's.
 ONE_EPOCH = """
@@ -108,19 +119,19 @@ def naive(dataset, features, size):
     return rows.padded_batch(size).prefetch(tf.data.AUTOTUNE)
 
 
-def peer_speeds(workload, dataset, seconds):
+def peer_speeds(workload, dataset, seconds, *names):
     path = DATA / f"{workload}.parquet"
     if not path.exists():
         parquet.write_table(dataset.to_arrow(), path, use_dictionary=False, compression="none")
-    command = peer_command("loaders.py", path, BATCH_SIZES[workload], seconds)
+    command = peer_command("loaders.py", path, BATCH_SIZES[workload], seconds, *names)
     return json.loads(measure(command).output)
 
 
-def speeds(workload, seconds, with_peers):
+def contenders_for(workload):
     size, records = BATCH_SIZES[workload], stored(workload, batches_of(workload))
     binary = stored(f"{workload}-binary", batches_of(workload), "binary")
     features = features_of(records, workload)
-    contenders = {
+    return records, {
         TUNED: tuned(records, features, size),
         NAIVE: naive(records, features, size),
         "`to_tf()`, `tfrecord`": records.shuffle(0).repeat().batch(size).to_tf(),
@@ -128,8 +139,35 @@ def speeds(workload, seconds, with_peers):
         "NumPy, `tfrecord`": records.shuffle(0).repeat().batch(size),
         "NumPy, `binary`": binary.shuffle(0).repeat().batch(size),
     }
+
+
+def speeds(workload, seconds, with_peers):
+    (records, contenders), size = contenders_for(workload), BATCH_SIZES[workload]
     found = {name: speed(batches, size, seconds) for name, batches in contenders.items()}
     return found | (peer_speeds(workload, records, seconds) if with_peers else {})
+
+
+def long_row_lines(workload, seconds, rounds):
+    """Each round measures all in turn, so that a machine's slow spell hits both sides."""
+    (records, contenders), size = contenders_for(workload), BATCH_SIZES[workload]
+
+    def measured(name):
+        if name in contenders:
+            return speed(contenders[name], size, seconds)
+        return peer_speeds(workload, records, seconds, name)[name]
+
+    names = dict.fromkeys(name for pair in RIVALS[workload].items() for name in pair)
+    results = [{name: np.array(measured(name)) for name in names} for _ in range(rounds)]
+    for ours, rival in RIVALS[workload].items():
+        rates = (f"{np.median([each[name][0] for each in results]):,.0f}" for name in (ours, rival))
+        ratios = np.median([each[ours] / each[rival] for each in results], axis=0)
+        yield TITLES[workload], ours, rival, *rates, *(f"{ratio:.2f}×" for ratio in ratios)
+
+
+def print_long_rows(chosen, seconds, rounds):
+    header = ["Long rows", "shardmill", "Against", "Rows/s", "Its rows/s", "Ratio", "By CPU time"]
+    lines = (long_row_lines(each, seconds, rounds) for each in chosen if each in RIVALS)
+    print_table(header, itertools.chain.from_iterable(lines))
 
 
 def print_speeds(chosen, seconds, with_peers):
@@ -220,10 +258,11 @@ def print_memory():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parts = ["speed", "peers", "mixing", "packing", "memory"]
+    parts = ["speed", "peers", "long", "mixing", "packing", "memory"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--workloads", nargs="+", choices=list(BATCH_SIZES), default=BATCH_SIZES)
     parser.add_argument("--seconds", type=float, default=2, help="for each speed")
+    parser.add_argument("--rounds", type=int, default=3, help="for the part `long`")
     parser.add_argument("--fresh", action="store_true", help="writes the data again")
     arguments = parser.parse_args()
     if arguments.fresh:
@@ -232,6 +271,8 @@ def main():
     print_machine()
     if {"speed", "peers"} & set(arguments.parts):
         print_speeds(arguments.workloads, arguments.seconds, "peers" in arguments.parts)
+    if "long" in arguments.parts:
+        print_long_rows(arguments.workloads, arguments.seconds, arguments.rounds)
     if "mixing" in arguments.parts:
         print_mixing()
         print_compressed(arguments.seconds)

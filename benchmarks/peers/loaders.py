@@ -1,5 +1,6 @@
 """Prints the speed of Grain and of Hugging Face datasets. It runs in their own environment."""
 
+import gc
 import json
 import sys
 import time
@@ -12,8 +13,11 @@ from pyarrow import parquet
 
 def speed(batches, size, seconds):
     """Rows a second, by the clock and by CPU time, once the first batches are out."""
-    iterator, warm = iter(batches), time.perf_counter() + seconds / 4
+    iterator = iter(batches)
     next(iterator)
+    # The first full collection after a large import would take a good part of one contender's time.
+    gc.collect()
+    warm = time.perf_counter() + seconds / 2
     while time.perf_counter() < warm:
         next(iterator)
     count, started, cpu_started = 0, time.perf_counter(), time.process_time()
@@ -73,9 +77,10 @@ def hugging_face_batches(path, size):
             yield {name: padded(v) if v.dtype == object else v for name, v in batch.items()}
 
 
+GRAIN, DATASETS = "Grain, ArrayRecord", "Hugging Face `datasets`"
+
 if __name__ == "__main__":
     path, size, seconds = Path(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3])
-    peers = {"Grain, ArrayRecord": grain_batches, "Hugging Face `datasets`": hugging_face_batches}
-    print(
-        json.dumps({name: speed(make(path, size), size, seconds) for name, make in peers.items()})
-    )
+    peers = {GRAIN: grain_batches, DATASETS: hugging_face_batches}
+    chosen = sys.argv[4:] or peers
+    print(json.dumps({name: speed(peers[name](path, size), size, seconds) for name in chosen}))

@@ -62,12 +62,13 @@ def public_name(package: str, name: str, module: str, is_for_loading: bool) -> A
     return getattr(importlib.import_module(f"shardmill.{module}"), name)
 
 
-def import_extra(module: str, extra: str, needed_for: str) -> Any:
+def import_extra(module: str, extra: str, needed_for: str, package: str = "") -> Any:
+    """`package` is for a module whose name does not say where it comes from."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         project = "./trainer" if is_for_trainer() else "."
         raise UsageError(
-            f"{needed_for} needs the package {error.name}. Install shardmill with its extra "
-            f'"{extra}": pip install "{project}[{extra}]" in the checkout.'
+            f"{needed_for} needs the package {package or error.name}. Install shardmill with its "
+            f'extra "{extra}": pip install "{project}[{extra}]" in the checkout.'
         ) from None

@@ -30,10 +30,11 @@ def store_of(url: str) -> ObjectStore:
 @functools.cache
 def _store(scheme: str) -> ObjectStore:
     if scheme == "gs":
-        import_extra("google.cloud.storage", "gcs", "A gs:// path")
+        import_extra("google.cloud.storage", "gcs", "A gs:// path", "google-cloud-storage")
         from shardmill.storage.gcs import GoogleCloudStorage
 
         return GoogleCloudStorage()
+    import_extra("boto3", "s3", "An s3:// path")
     from shardmill.storage.s3 import S3
 
     return S3()

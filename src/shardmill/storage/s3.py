@@ -5,7 +5,6 @@ from typing import Any, BinaryIO
 import urllib3
 
 from shardmill.errors import StorageError
-from shardmill.installation import import_extra
 from shardmill.storage.objects import (
     ABSENT,
     CONNECT_SECONDS,
@@ -32,7 +31,7 @@ class S3(ObjectStore):
     permissions = "s3:ListBucket and s3:GetObject, and s3:PutObject and s3:DeleteObject to write,"
 
     def __init__(self) -> None:
-        boto3 = import_extra("boto3", "s3", "An s3:// path")
+        import boto3
         from botocore import config, exceptions
 
         self._errors = exceptions

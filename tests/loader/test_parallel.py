@@ -21,6 +21,7 @@ COLUMNS = {"id": np.arange(300), "tokens": pa.array(list(TOKENS))}
 @pytest.fixture(autouse=True)
 def four_cores(monkeypatch):
     monkeypatch.setattr(parallel, "usable_cores", lambda: 4)
+    monkeypatch.setattr(parallel, "_LONG_ROW_BYTES", 2000)
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -92,7 +93,7 @@ def test_closing_ends_every_thread(tmp_path):
 
 
 def test_a_trainer_may_outlive_the_main_thread(tmp_path):
-    write(tmp_path, COLUMNS)
+    write(tmp_path, {"blob": [bytes(100_000)] * 300})
     script = """
 import sys, threading, shardmill
 batches = shardmill.open(sys.argv[1]).batch(4)

@@ -11,8 +11,8 @@ from shardmill.loader.node import Node
 from shardmill.loader.read_ahead import THREAD_NAME, Load
 from shardmill.threads import usable_cores
 
-# Shorter rows spend most of their time in Python, where threads only get in each other's way.
-_LONG_ROW_BYTES = 2 << 10
+# Each read hands the GIL over, which for shorter rows costs as much as another thread gains.
+_LONG_ROW_BYTES = 64 << 10
 _MOST_THREADS = 4
 _MOST_BYTES_LOADING = 80 << 20
 

@@ -47,6 +47,7 @@ PROJECT = dict(  # noqa: C408
         "jinja2>=3.1.6,<4",
         # Before 3.16, a model takes an extra key of a batch, such as a mask, for one of its inputs.
         "keras>=3.16,<4",
+        "numba>=0.68,<1",
         "numpy>=2,<3",
         "packaging>=24",
         "pyarrow>=25,<27",

@@ -147,7 +147,8 @@ class Kernels:
 
 
 def _unpacked(array: pa.Array) -> tuple[ArrowColumn, dict[str, Array]]:
-    tallies: dict[str, Array] = {FAULT + STANDS_FOR_NULL: has_stand_in(array)}
+    clashes = has_stand_in(array)
+    tallies: dict[str, Array] = {FAULT + STANDS_FOR_NULL: clashes} if clashes.any() else {}
     column = ArrowColumn(array)
     for _ in range(list_depth(array.type)):
         if column.values.null_count:

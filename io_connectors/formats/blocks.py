@@ -134,7 +134,7 @@ class BlockCutter:
     def rest(self) -> Iterator[pa.RecordBatch]:
         waiting, self._waiting, self._size = self._waiting, [], 0
         if waiting:
-            yield pa.concat_batches(waiting)
+            yield pa.concat_batches(waiting) if waiting[1:] else waiting[0]
 
 
 def by_block(rows: Ints, starts: Ints) -> Iterator[tuple[int, Ints]]:

@@ -17,9 +17,11 @@ from shardmill.io_connectors.format import DamagedRow, ShardBytes, ShardReader, 
 from shardmill.io_connectors.formats.binary import BinarySink
 from shardmill.io_connectors.formats.blocks import CACHE, BlockCutter, by_block
 from shardmill.io_connectors.formats.column_streams import as_lists, retyped, stream_specs
-from shardmill.limits import batch_bytes
 from shardmill.storage import NewFile
 
+_GROUP_BYTES = 4 << 20
+# Each column of a row group has an entry in the footer, however few rows it has.
+_LEAST_CHUNK_BYTES = 4 << 10
 # Parsed, a footer takes about this many times its stored size.
 _FOOTER_GROWTH = 10
 
@@ -60,7 +62,9 @@ class ParquetSink(Sink):
 
 
 def _row_sizes(batch: pa.RecordBatch) -> Ints:
-    return sum(map(_value_sizes, batch.columns), np.zeros(len(batch), np.int64))
+    widths = list(map(_width, batch.schema.types))
+    others = (batch.column(number) for number, width in enumerate(widths) if not width)
+    return sum(map(_value_sizes, others), np.full(len(batch), sum(filter(None, widths)), np.int64))
 
 
 def _value_sizes(array: pa.Array) -> Ints:
@@ -124,7 +128,7 @@ class _ParquetWriter(ShardWriter):
         self._file = file
         self._schema = pa.schema([(column.name, _stored_type(column.type)) for column in schema])
         self._sections = _Sections()
-        self._cutter = BlockCutter(batch_bytes(len(schema)))
+        self._cutter = BlockCutter(max(_GROUP_BYTES, len(schema) * _LEAST_CHUNK_BYTES))
         self._group_rows = [0]
         self._parquet = pq.ParquetWriter(
             self._sections, self._schema, compression="zstd", write_page_checksum=True

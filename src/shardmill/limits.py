@@ -20,4 +20,6 @@ BATCH_BYTES = 4 << 20
 
 def batch_bytes(columns: int) -> int:
     """More for a wide table, since each column of a batch has a cost however few rows it has."""
-    return min(max(BATCH_BYTES, columns << 15), 16 * BATCH_BYTES)
+    return max(
+        BATCH_BYTES, min(columns << 18, 3 * BATCH_BYTES), min(columns << 15, 16 * BATCH_BYTES)
+    )

@@ -4,6 +4,8 @@ import collections
 import csv
 import io
 import math
+import os
+import subprocess
 import sys
 
 import numpy as np
@@ -156,3 +158,21 @@ def test_frames_are_those_that_tensorflow_writes(tmp_path):
             writer.write(payload)
     records = pack_bytes(*kernels.records.framed(*unpack_bytes(pa.array(payloads))))
     assert b"".join(records.to_pylist()) == (tmp_path / "records").read_bytes()
+
+
+ON_ANOTHER_PROCESSOR = """
+import sys, pyarrow as pa
+from shardmill.io_connectors.formats.tfrecord import framing
+from shardmill.kernels import compiler, text
+assert not compiler.HAS_CRC_INSTRUCTION
+words = text.split_words(pa.array(["some-long-word " * 20]))[0]
+sys.stdout.buffer.write(b"".join(framing.frame(words).to_pylist()))
+"""
+
+
+def test_a_processor_without_vector_or_checksum_instructions_gives_the_same(tmp_path):
+    settings = {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-c", ON_ANOTHER_PROCESSOR]
+    (tmp_path / "records").write_bytes(subprocess.check_output(command, env=os.environ | settings))
+    records = tf.data.TFRecordDataset(str(tmp_path / "records"))
+    assert list(records.as_numpy_iterator()) == [b"some-long-word"] * 20

@@ -25,13 +25,18 @@ class Moments(Summarizer):
     def summarize(self, column: pa.Array, *others: pa.Array) -> pa.RecordBatch:
         numbers = as_numbers(column, self.per_element)
         finite = np.isfinite(numbers)
-        count = finite.sum(0)
-        low = numbers.min(0, initial=np.inf, where=finite)
-        high = numbers.max(0, initial=-np.inf, where=finite)
+        # NumPy is several times as fast without a mask.
+        where, count = (
+            (True, np.full(finite.shape[1], len(finite)))
+            if finite.all()
+            else (finite, finite.sum(0))
+        )
+        low = numbers.min(0, initial=np.inf, where=where)
+        high = numbers.max(0, initial=-np.inf, where=where)
         scale, divisor = _scale_for(low, high), np.maximum(count, 1)
-        scaled = np.where(finite, numbers, 0) / scale
+        scaled = _or_zero(numbers, where) / scale
         rough = scaled.sum(0) / divisor
-        deviations = np.where(finite, scaled - rough, 0)
+        deviations = _or_zero(scaled - rough, where)
         error = deviations.sum(0) / divisor
         variance = np.square(deviations).sum(0) / divisor - error**2
         return _summary(count, rough + error, variance, scale, low, high)
@@ -40,6 +45,10 @@ class Moments(Summarizer):
         size = len(summaries[0])
         groups = np.tile(np.arange(size), len(summaries))
         return merge_groups(pa.concat_batches(summaries), groups, size)
+
+
+def _or_zero(numbers: Array, where: Array | bool) -> Array:
+    return numbers if where is True else np.where(where, numbers, 0)
 
 
 def merge_groups(parts: pa.RecordBatch, groups: Ints, size: int) -> pa.RecordBatch:

@@ -4,9 +4,8 @@ import itertools
 
 import numpy as np
 import numpy.typing as npt
-import pyarrow as pa
 
-from shardmill.arrow.arrays import Array, Ints
+from shardmill.arrow.arrays import Array, Ints, pooled
 
 Bytes = npt.NDArray[np.uint8]
 
@@ -35,10 +34,10 @@ def decode_varints_at(data: Bytes, places: Ints) -> tuple[Ints, Ints]:
 
 def decode_varints(data: Bytes, offsets: Ints) -> tuple[Ints, Ints]:
     """Reads runs of values that lie end to end. Turns offsets in bytes into offsets in values."""
-    is_first = _pooled(len(data) + 1, np.bool_)
+    is_first = pooled(len(data) + 1, np.bool_)
     is_first[0] = True
     np.less(data, 128, out=is_first[1:])
-    values = _pooled(int(np.count_nonzero(is_first)) - 1, np.int64)
+    values = pooled(int(np.count_nonzero(is_first)) - 1, np.int64)
     counts = np.zeros(len(offsets), np.int64)
     # Whole runs, in pieces that stay in the processor's cache through all the passes over them.
     cuts = np.searchsorted(offsets, np.arange(0, len(data), _PIECE_BYTES))
@@ -65,8 +64,3 @@ def _at_every_byte(data: Bytes) -> Array:
         words[:-span] |= rest
         goes_on, span = goes_on[:-span] & goes_on[span:], 2 * span
     return words
-
-
-def _pooled(count: int, dtype: type[np.generic]) -> Array:
-    """An empty array in Arrow's memory, which is reused where NumPy's would be mapped afresh."""
-    return np.frombuffer(pa.allocate_buffer(count * np.dtype(dtype).itemsize), dtype)

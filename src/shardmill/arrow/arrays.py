@@ -52,9 +52,18 @@ def unpack_bytes(array: pa.Array) -> tuple[npt.NDArray[np.uint8], Ints]:
     (_, offset_buffer, data), dtype = array.buffers(), _OFFSET_TYPES[array.type]
     offsets = np.frombuffer(offset_buffer, dtype, len(array) + 1, dtype.itemsize * array.offset)
     first, last = int(offsets[0]), int(offsets[-1])
-    return np.frombuffer(data or b"", np.uint8)[first:last], np.subtract(
-        offsets, first, dtype=np.int64
-    )
+    offsets = offsets.astype(np.int64)
+    if first:
+        offsets -= first
+    return np.frombuffer(data or b"", np.uint8)[first:last], offsets
+
+
+def pooled(count: int, dtype: type[np.generic]) -> Array:
+    """An empty array in Arrow's memory, which is reused where NumPy's would be mapped afresh.
+
+    Only the pages that get written cost memory, so it may be as large as the worst case needs.
+    """
+    return np.frombuffer(pa.allocate_buffer(int(count) * np.dtype(dtype).itemsize), dtype)
 
 
 def read_only(array: Array) -> Array:

@@ -41,8 +41,9 @@ def all_extents(batch: pa.RecordBatch) -> dict[str, Ints]:
     """What lets a loader pad, bucket and pack rows before it reads them."""
     return {
         extent_name(name, axis): extent
-        for name, column in zip(batch.schema.names, batch.columns, strict=True)
-        for axis, extent in enumerate(extents_of(column))
+        for name, kind in zip(batch.schema.names, batch.schema.types, strict=True)
+        if list_depth(kind)
+        for axis, extent in enumerate(extents_of(batch[name]))
     }
 
 

@@ -23,6 +23,8 @@ SLACK = 16
 # Numba would import the rest of itself in the first call of a kernel, outside the import's context.
 cpu_target.target_context.refresh()
 
+HAS_CRC_INSTRUCTION = "+sse4.2" in cpu_target.target_context.codegen().magic_tuple()[2]
+
 _WORD, _BYTE = ir.IntType(64), ir.IntType(8)
 # Without Numba's runtime a kernel cannot allocate, and counts no references in its loops.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
@@ -106,6 +108,18 @@ def prefetch(_: Any, data: Any, place: Any) -> Any:
         builder.call(function, [address, number(0), number(3), number(1)])
 
     return types.void(data, types.int64), emit
+
+
+@intrinsic
+def crc_of_word(_: Any, crc: Any, word: Any) -> Any:
+    """Takes a CRC-32C eight bytes further, on a processor that `HAS_CRC_INSTRUCTION`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind = ir.FunctionType(_WORD, [_WORD, _WORD])
+        name = "llvm.x86.sse42.crc32.64.64"
+        return builder.call(builder.module.declare_intrinsic(name, fnty=kind), values)
+
+    return types.uint64(types.uint64, types.uint64), emit
 
 
 @inlined

@@ -7,12 +7,20 @@ import numpy as np
 import pyarrow as pa
 from numba import uint64
 
-from shardmill.arrow.arrays import Array, Ints, offsets_of
-from shardmill.kernels.compiler import SLACK, bytes_between, copy, inlined, kernel, lowest_bit
+from shardmill.arrow.arrays import Array, Ints, offsets_of, pooled
+from shardmill.kernels.compiler import (
+    SLACK,
+    bytes_between,
+    copy,
+    inlined,
+    kernel,
+    lowest_bit,
+    prefetch,
+)
 
 _LF, _CR = 10, 13
 _WINDOW = 64
-_ROWS_AT_A_TIME = 64
+_FIELDS_AT_A_TIME = 10_000
 """Their text stays in the processor's cache while one column after another is copied."""
 
 
@@ -27,13 +35,17 @@ def split(
     data, mark = np.frombuffer(text, np.uint8), quote[0] if quote else -1
     tail = np.full(_WINDOW, _LF, np.uint8)
     tail[: len(data) % _WINDOW] = data[len(data) - len(data) % _WINDOW :]
-    # Only the pages that get used cost memory.
-    bounds = np.empty(len(data) + len(data) // width + width + 2, np.int32)
+    bounds = pooled(len(data) + len(data) // width + width + 2, np.int32)
     if (rows := _find_fields(data, tail, delimiter[0], mark, width, bounds)) < 0:
         return None
     fields, chosen = bounds[: rows * (width + 1)].reshape(rows, width + 1), np.array(wanted)
-    starts = offsets_of(np.diff(fields.sum(0, np.int64))[chosen] - rows + SLACK)
-    values, offsets = np.empty(starts[-1], np.uint8), np.zeros((len(chosen), rows + 1), np.int32)
+    _add_up(fields, totals := np.zeros(width + 1, np.int64))
+    starts = offsets_of(np.diff(totals)[chosen] - rows + SLACK)
+    values, offsets = (
+        pooled(starts[-1], np.uint8),
+        pooled(len(chosen) * (rows + 1), np.int32).reshape(len(chosen), -1),
+    )
+    offsets[:, 0] = 0
     nulls, null_counts = np.zeros((len(chosen), rows // 8 + 1), np.uint8), np.zeros_like(chosen)
     _copy_fields(data, fields, chosen, mark, values, starts, offsets, nulls, null_counts)
     columns, sizes = [], offsets[:, -1].tolist()
@@ -87,6 +99,13 @@ def _find_fields(
 
 
 @kernel
+def _add_up(fields: Array, totals: Ints) -> None:
+    for row in range(len(fields)):
+        for column in range(len(totals)):
+            totals[column] += fields[row, column]
+
+
+@kernel
 def _copy_fields(
     data: Array,
     fields: Array,
@@ -98,11 +117,20 @@ def _copy_fields(
     nulls: Array,
     null_counts: Ints,
 ) -> None:
-    for first in range(0, len(fields), _ROWS_AT_A_TIME):
+    step = max(_FIELDS_AT_A_TIME // fields.shape[1], 16)
+    for first in range(0, len(fields), step):
+        last = min(first + step, len(fields)) - 1
+        # The processor does not foresee reads that go down a column.
+        for place in range(
+            fields[first, 0] + 1, fields[last, -1] if len(chosen) > 2 else 0, _WINDOW
+        ):
+            prefetch(data, place)
+        for place in range(first * fields.strides[0], last * fields.strides[0], _WINDOW):
+            prefetch(fields, place)
         for number in range(len(chosen)):
             column, base = uint64(chosen[number]), starts[number]
             place = base + offsets[number, first]
-            for row in range(first, min(first + _ROWS_AT_A_TIME, len(fields))):
+            for row in range(first, last + 1):
                 start = fields[uint64(row), column] + 1
                 size = fields[uint64(row), column + uint64(1)] - start
                 if not size:

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numba import uint64
 
-from shardmill.arrow.arrays import Array, Ints, read_only, unpack_bytes
+from shardmill.arrow.arrays import Array, Ints, pooled, read_only, unpack_bytes
 from shardmill.kernels.compiler import SLACK, bytes_between, copy, inlined, kernel, lowest_bit
 
 _WINDOW = 64
@@ -22,7 +22,7 @@ def lower(strings: pa.Array) -> pa.Array:
     if _is_ascii(data):
         return pc.ascii_lower(strings)
     # A letter of two bytes may become one of three.
-    lowered = np.empty(len(data) * 3 // 2, np.uint8)
+    lowered = pooled(len(data) * 3 // 2, np.uint8)
     ends, is_left = np.zeros(len(offsets), np.int32), np.zeros(len(strings), bool)
     _lower(read_only(data), offsets, _small_letters(), lowered, ends, is_left)
     result = _strings(lowered, ends)
@@ -38,8 +38,7 @@ def split_words(strings: pa.Array) -> tuple[pa.Array, Ints]:
     if not _is_ascii(data):
         _blank_out(data := data.copy(), _spaces())
     size = len(data)
-    # Only the pages that get used cost memory.
-    letters, ends = np.empty(size + SLACK, np.uint8), np.empty(size // 2 + len(offsets), np.int32)
+    letters, ends = pooled(size + SLACK, np.uint8), pooled(size // 2 + len(offsets), np.int32)
     starts = np.zeros(len(offsets), np.int64)
     _split(read_only(data), offsets, letters, ends, starts)
     return _strings(letters, ends[: starts[-1] + 1]), starts

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from numba import uint64
 
-from shardmill.arrow.arrays import Array, Ints, pack_bytes, read_only, unpack_bytes
+from shardmill.arrow.arrays import Array, Ints, pack_bytes, pooled, read_only, unpack_bytes
 from shardmill.kernels.compiler import SLACK, copy, inlined, kernel, load_bytes, prefetch
 
 _FIRST_ROOM = 256
@@ -69,7 +69,7 @@ class TokenTable:
 
     def find(self, tokens: pa.Array) -> Ints:
         """Gives each token's number, or -1 if it is not there. What a null gets means nothing."""
-        numbers = np.empty(len(tokens), np.int64)
+        numbers = pooled(len(tokens), np.int64)
         self._look_up(*_buffers(tokens), numbers, 0, False)
         return numbers
 

@@ -16,6 +16,7 @@ from shardmill.loader.rows import Rows
 from shardmill.loader.steps.pack import repadded
 
 ROW_MASK = "row_mask"
+_PLAIN_NUMBERS = (pa.int64(), pa.float32(), pa.float64())
 
 Shape = tuple[int | None, ...]
 
@@ -200,6 +201,25 @@ def as_batches(stacks: Stacks) -> list[Batch]:
 
 
 def as_one_batch(batch: pa.RecordBatch, layout: Layout) -> Batch:
+    """Plain numbers skip the padding, which for a few rows costs far more than they do."""
+    columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+    plain = {
+        name: array.to_numpy().copy()
+        for name, array in columns.items()
+        if array.type in _PLAIN_NUMBERS and not array.null_count
+    }
+    if len(plain) == len(columns):
+        return plain
+    padded = _padded(batch.select([name for name in columns if name not in plain]), layout)
+    keys = (key for name in columns for key in (name, mask_name(name)))
+    return {
+        key: (plain if key in plain else padded)[key]
+        for key in keys
+        if key in plain or key in padded
+    }
+
+
+def _padded(batch: pa.RecordBatch, layout: Layout) -> Batch:
     rows, widths = np.array([len(batch)]), {}
     for column, array in zip(batch.schema, batch.columns, strict=True):
         if shape := layout.list_shape(column):

@@ -59,11 +59,14 @@ class NewFile:
                 self._file.write(rest)
             return
         self._digest.update(rest)
-        while len(self._waiting) + len(rest) >= _WRITE_BYTES:
-            room = _WRITE_BYTES - len(self._waiting)
+        if len(self._waiting) + len(rest) >= _WRITE_BYTES:
+            room = -len(self._waiting) % _WRITE_BYTES
+            whole = len(rest) - (len(rest) - room) % _WRITE_BYTES
+            self._waiting += rest[:room]
             with reporting("write", self._place):
-                self._file.write(self._waiting + rest[:room])
-            self._waiting, rest = bytearray(), rest[room:]
+                self._file.write(self._waiting)
+                self._file.write(rest[room:whole])
+            self._waiting, rest = bytearray(), rest[whole:]
         self._waiting += rest
 
     def finish(self, name: str) -> None:

@@ -11,7 +11,7 @@ from shardmill.pipelines.exchange import Spill
 from shardmill.pipelines.job import Job, TaskReport, Work
 from shardmill.pipelines.plan import Plan
 from shardmill.pipelines.stages import Reduce, Stage, State
-from shardmill.pipelines.summaries import GROUP_SIZE, merge_stages, spill_summaries
+from shardmill.pipelines.summaries import merge_stages, spill_summaries
 from shardmill.pipelines.summary_cache import CachedPass
 from shardmill.pipelines.tally import Tally
 from shardmill.transforms.statistics.passes import FitPass
@@ -41,7 +41,7 @@ def _summarize(
     if cached.fit_pass.is_skipped(state.known):
         return {}
     summaries = cached.summarize(work, tally, state)
-    return spill_summaries(cached.fit_pass.needs, summaries, work.task.number // GROUP_SIZE, spill)
+    return spill_summaries(cached.fit_pass.needs, summaries, work.task.number, spill)
 
 
 def _settle(

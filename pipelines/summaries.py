@@ -35,6 +35,7 @@ from shardmill.transforms.statistics.summarizer import Summarizer
 GROUP_SIZE = 32
 """How many tasks' summaries are merged before those of all such groups are."""
 _SLOT_BITS = 32
+_ALONE = 1 << _SLOT_BITS - 1
 
 OnRejects = Callable[[Sequence[Reject]], object]
 
@@ -125,14 +126,15 @@ class PassSummarizer:
 
 
 def spill_summaries(
-    needs: Sequence[Need], summaries: Summaries, group: int, spill: Spill
+    needs: Sequence[Need], summaries: Summaries, task: int, spill: Spill
 ) -> dict[str, int]:
-    """Returns the size of each."""
-    return {
-        need.key: spill.add(number << _SLOT_BITS | group, summaries[need.key])
-        for number, need in enumerate(needs)
-        if need.key in summaries
-    }
+    """Returns the size of each. One that is too large to merge with others is a group by itself."""
+    sizes = {}
+    for number, need in enumerate(needs):
+        if (summary := summaries.get(need.key)) is not None:
+            group = _ALONE | task if summary.nbytes > _part_bytes() // 4 else task // GROUP_SIZE
+            sizes[need.key] = spill.add(number << _SLOT_BITS | group, summary)
+    return sizes
 
 
 def merge_stages(fit_pass: FitPass, folder: str | None) -> list[Stage]:

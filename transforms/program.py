@@ -101,7 +101,7 @@ def calls_of(
     """One for each stage. That of a stage outside the graph names no function."""
     calls, start = [], 0
     for end, function in cuts:
-        own = (each[start:end] for each in (chain.steps, types))
+        own = chain.steps[start:end], types[start:end]
         calls.append(Call(function or "", *own, kind_after(types, end), arguments[start:end]))
         start = end
     return calls

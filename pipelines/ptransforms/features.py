@@ -80,8 +80,8 @@ def _summarize(fit_pass: FitPass, batch: pa.RecordBatch, state: State, spill: Sp
     summarizer = shared(key, lambda: PassSummarizer(Processor(schema), schema, fit_pass, known))
     for name, summary in summarizer.summarize([Chunk.of(batch)]).items():
         # Batches come in no order, so a summary's content gives it its group.
-        group = xxhash.xxh32_intdigest(batch_to_bytes(summary)) % GROUP_SIZE
-        spill_summaries(needs, {name: summary}, group, spill)
+        task = xxhash.xxh32_intdigest(batch_to_bytes(summary)) % GROUP_SIZE**2
+        spill_summaries(needs, {name: summary}, task, spill)
 
 
 def _create(state: State, chains: Sequence[Chain]) -> FittedTransform:

@@ -107,3 +107,18 @@ def test_features_that_differ_only_in_statistics_share_a_function():
     squares = np.arange(30) ** 2
     assert [served[name][0] for name in "cd"] == [1, 3]
     assert math.isclose(served["b"][0], -squares.mean() / squares.std(), rel_tol=1e-6)
+
+
+def test_a_request_gives_the_same_whichever_features_share_a_call():
+    random = np.random.default_rng(0)
+    columns = {name: (random.random(300) * 9).round(2).tolist() for name in "abc"}
+    text = "a,b,c\n" + "".join(f"{a},{b},{c}\n" for a, b, c in zip(*columns.values(), strict=True))
+    build(text, features={name: {"ops": ["log1p", "min_max"]} for name in "abc"})
+    transform = shardmill.load_transform("out")
+    for rows in (1, 3, 300):
+        served = transform({name: own[:rows] for name, own in columns.items()})
+        assert {name: own.tolist() for name, own in served.items()} == {
+            name: column(name)[:rows] for name in "abc"
+        }
+    with pytest.raises(shardmill.DataError, match=r'row 2: column "b": -4.0 gives log1p'):
+        transform({"a": [1.0] * 3, "b": [1.0, 1.0, -4.0], "c": [1.0] * 3})

@@ -13,7 +13,8 @@ from shardmill.arrow.types import is_text
 from shardmill.transforms.statistics.summarizer import RunningMerge, Summarizer
 from shardmill.transforms.values import as_keys
 
-_FEWEST_ROWS_SORTED = 1000
+_ROWS_SORTED = range(1000, 500_000)
+"""Fewer gain too little from it, and more would take longer to sort than to count."""
 _PARQUET = b"PAR1"
 
 
@@ -60,7 +61,7 @@ class ValueCounts(Summarizer):
 
     def pack(self, summary: pa.RecordBatch) -> bytes:
         """Sorted text shares its prefixes, which halves a large vocabulary."""
-        if len(summary) < _FEWEST_ROWS_SORTED or summary["value"].type != pa.large_binary():
+        if len(summary) not in _ROWS_SORTED or summary["value"].type != pa.large_binary():
             return super().pack(summary)
         sink = pa.BufferOutputStream()
         pq.write_table(
@@ -120,10 +121,16 @@ def commonest(summary: pa.RecordBatch, size: int | None, min_count: int = 1) -> 
     """The values by falling count. Ties go by the rising bytes of the value's text."""
     summary = summary.drop_null() if summary["value"].null_count else summary
     counts = summary["count"].to_numpy()
+    texts, last = as_text(summary["value"]), np.zeros(0, np.int64)
     if size is not None and size < len(counts):
-        min_count = max(min_count, np.partition(counts, -size)[-size])
-    order = kernels.tokens.in_order(as_text(summary["value"]), np.flatnonzero(counts >= min_count))
-    return summary.take(order[np.argsort(-counts[order], kind="stable")[:size]])
+        least = int(np.partition(counts, -size)[-size])
+        if least >= min_count:
+            # Most tokens of a long tail have that same count, and only some of them get in.
+            room = size - int(np.count_nonzero(counts > least))
+            last = kernels.tokens.in_order(texts, np.flatnonzero(counts == least), room)
+            min_count = least + 1
+    order = kernels.tokens.in_order(texts, np.flatnonzero(counts >= min_count))
+    return summary.take(np.append(order[np.argsort(-counts[order], kind="stable")], last))
 
 
 def as_text(keys: pa.Array) -> pa.Array:

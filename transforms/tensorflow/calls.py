@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from shardmill.arrow.arrays import Array
 from shardmill.arrow.hashing import digest
+from shardmill.arrow.types import inner_shape, is_sequence
 from shardmill.frameworks import tf
 from shardmill.transforms.feature import Step
 from shardmill.transforms.op import TOKEN, Given, GraphOp
@@ -34,10 +35,15 @@ def argument_names(steps: Sequence[Step], types: Sequence[Given]) -> list[tuple[
 
 
 def argument_spec(given: Given, name: str) -> tuple[int | None, str]:
-    """Its length, where that is fixed, and its dtype."""
+    """Its length, where that is fixed, and its dtype.
+
+    For a column with no fixed axes, a number may come once or once for each value.
+    """
     assert given.statistics is not None
     value = given.statistics[name]
-    return (None, str(form_of(value.type))) if name == TOKEN else (np.size(value), "float64")
+    if name == TOKEN:
+        return None, str(form_of(value.type))
+    return np.size(value) if inner_shape(given.type.kind) else None, "float64"
 
 
 def function_name(steps: Sequence[Step], types: Sequence[Given], kind: pa.DataType) -> str:
@@ -77,6 +83,12 @@ class Call:
     @property
     def input_kinds(self) -> list[pa.DataType]:
         return [self.types[0].type.kind, *(kind for given in self.types for kind in given.others)]
+
+    @property
+    def is_stackable(self) -> bool:
+        """Whether several such calls can be one, on their columns and arguments end to end."""
+        has_lists = any(map(is_sequence, (self.kind, *(given.type.kind for given in self.types))))
+        return not (has_lists or self.others or any(TOKEN in names for names in self.arguments))
 
     def argument_tensors(self) -> list[Any]:
         """A graph that is being traced gets constants of its own, and so captures nothing."""

@@ -74,7 +74,7 @@ def asset_name(keys: pa.Array) -> str:
 def _name_for(keys: pa.Array) -> str:
     checksum = hashlib.sha256(str(keys.type).encode())
     for buffer in unpack_bytes(keys) if pa.types.is_large_binary(keys.type) else [keys.to_numpy()]:
-        checksum.update(buffer)
+        checksum.update(buffer.data)
     return checksum.hexdigest()[:16]
 
 
@@ -149,6 +149,8 @@ class Context:
     def by_element(self, name: str) -> Tensor:
         """A statistic with one entry, or one for each element, shaped to go with the values."""
         numbers = self.arguments[name] if self.arguments else np.ravel(self.statistics[name])
+        if numbers.shape[0] is None:
+            return numbers
         return tf.reshape(
             numbers, inner_shape(self.given.type.kind) if numbers.shape[0] > 1 else ()
         )

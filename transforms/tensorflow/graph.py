@@ -72,10 +72,14 @@ class Graph:
     def can_refuse(self, name: str) -> bool:
         return any(key.startswith(FAULT) for key in getattr(self.module, name).structured_outputs)
 
-    def on_columns(self, call: Call, columns: Sequence[Column]) -> tuple[Column, dict[str, Tensor]]:
+    def on_columns(
+        self, call: Call, columns: Sequence[Column], arguments: Sequence[Tensor] = ()
+    ) -> tuple[Column, dict[str, Tensor]]:
         """Returns the result, and the tallies of each row."""
         flat = [tensor for column in columns for tensor in (column.values, *column.splits)]
-        outputs = dict(getattr(self.module, call.function)(*flat, *call.argument_tensors()))
+        outputs = dict(
+            getattr(self.module, call.function)(*flat, *(arguments or call.argument_tensors()))
+        )
         levels = sum(key.startswith("splits") for key in outputs)
         splits = tuple(outputs.pop(f"splits{axis}") for axis in range(levels))
         return Column(outputs.pop("values"), splits), outputs

@@ -1,7 +1,7 @@
 """Calls many functions of a graph at once, for a few rows.
 
 There, crossing into TensorFlow costs far more than the work does. So the columns of one type cross
-as one tensor, in both directions.
+as one tensor, in both directions, and features that share a function share one call of it.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -32,6 +32,10 @@ def _grouped(kinds: Iterable[tuple[str, pa.DataType]]) -> list[tuple[pa.DataType
     return [(kind, names) for (kind, _), names in groups.items()]
 
 
+def _parts(column: Column, count: int) -> list[Column]:
+    return list(map(Column, tf.split(column.values, count))) if count > 1 else [column]
+
+
 class JointCall:
     def __init__(self, graph: Graph, calls: Mapping[str, tuple[str, Call]]) -> None:
         """`calls` has, under any key, the column that a call starts from and the call."""
@@ -51,21 +55,36 @@ class JointCall:
             )
 
     def _traced(self, *flat: Tensor) -> list[Tensor]:
-        kinds, columns, results, tallies = [kind for kind, _ in self._inputs], {}, {}, []
+        kinds, columns = [kind for kind, _ in self._inputs], dict[str, Column]()
         for (_, names), whole in zip(self._inputs, as_columns(flat, kinds), strict=True):
-            parts = tf.split(whole.values, len(names)) if names[1:] else [whole.values]
-            columns |= dict(zip(names, map(whole.holding, parts), strict=True))
-        for key, (call, names) in self._calls.items():
-            results[key], own = self._graph.on_columns(call, [columns[name] for name in names])
-            self._tallies += [(key, what) for what in sorted(own)]
-            tallies += [own[what] for what in sorted(own)]
-        outputs = [tf.stack(tallies) if tallies else tf.zeros([0, 0], tf.int64)]
+            columns |= dict(zip(names, _parts(whole, len(names)), strict=True))
+        stacks, results, tallies = dict[str, list[str]](), dict[str, Column](), []
+        for key, (call, _) in self._calls.items():
+            stacks.setdefault(call.function if call.is_stackable else key, []).append(key)
+        for keys in stacks.values():
+            whole, own = self._stacked([self._calls[key] for key in keys], columns)
+            results |= dict(zip(keys, _parts(whole, len(keys)), strict=True))
+            self._tallies += [(key, what) for what in sorted(own) for key in keys]
+            tallies += [tf.reshape(own[what], [len(keys), -1]) for what in sorted(own)]
+        outputs = [tf.concat(tallies, 0) if tallies else tf.zeros([0, 0], tf.int64)]
         for _, keys in self._outputs:
             outputs += [
                 tf.concat([results[key].values for key in keys], 0),
                 *results[keys[0]].splits,
             ]
         return outputs
+
+    def _stacked(
+        self, calls: Sequence[tuple[Call, Sequence[str]]], columns: Mapping[str, Column]
+    ) -> tuple[Column, dict[str, Tensor]]:
+        (call, names), *others = calls
+        if not others:
+            return self._graph.on_columns(call, [columns[name] for name in names])
+        values = tf.stack([columns[name].values for _, (name,) in calls])
+        by_statistic = zip(*(each.argument_tensors() for each, _ in calls), strict=True)
+        arguments = [tf.broadcast_to(tf.stack(own), tf.shape(values)) for own in by_statistic]
+        values, *arguments = (tf.reshape(each, [-1]) for each in (values, *arguments))
+        return self._graph.on_columns(call, [Column(values)], arguments)
 
     def __call__(self, sources: Mapping[str, pa.Array], rows: int) -> dict[str, Result]:
         tallies: dict[str, dict[str, Tensor]] = {key: {} for key in self._calls}

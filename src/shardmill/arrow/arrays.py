@@ -14,7 +14,7 @@ Array = npt.NDArray[Any]
 Ints = npt.NDArray[np.int64]
 Mask = npt.NDArray[np.bool_]
 
-_OFFSET_TYPES = {
+_OFFSET_TYPES: dict[pa.DataType, np.dtype[Any]] = {
     pa.string(): np.dtype(np.int32),
     pa.binary(): np.dtype(np.int32),
     pa.large_string(): np.dtype(np.int64),

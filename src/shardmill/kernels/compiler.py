@@ -43,7 +43,9 @@ def inlined(function: F) -> F:
     return cast(F, numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function))
 
 
-def _address(context: Any, builder: Any, kind: Any, array: Any, place: Any, item: Any) -> Any:
+def _address(context: Any, builder: Any, kind: Any, values: Any, item: Any) -> Any:
+    """`values` start with an array and a place in its bytes."""
+    array, place, *_ = values
     start = builder.bitcast(
         context.make_array(kind)(context, builder, array).data, _BYTE.as_pointer()
     )
@@ -55,7 +57,7 @@ def load_word(_: Any, data: Any, place: Any) -> Any:
     """The eight bytes from a place on."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(_address(context, builder, data, *values, _WORD), align=1)
+        return builder.load(_address(context, builder, data, values, _WORD), align=1)
 
     return types.uint64(data, types.int64), emit
 
@@ -63,7 +65,7 @@ def load_word(_: Any, data: Any, place: Any) -> Any:
 @intrinsic
 def store_word(_: Any, data: Any, place: Any, word: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        builder.store(values[2], _address(context, builder, data, *values[:2], _WORD), align=1)
+        builder.store(values[2], _address(context, builder, data, values, _WORD), align=1)
 
     return types.void(data, types.int64, types.uint64), emit
 
@@ -89,7 +91,7 @@ def bytes_between(_: Any, data: Any, place: Any, low: Any, high: Any) -> Any:
             one = builder.insert_element(vector(ir.Undefined), byte, _WORD(0))
             return builder.shuffle_vector(one, one, ir.VectorType(ir.IntType(32), 64)(None))
 
-        found = builder.load(_address(context, builder, data, *values[:2], vector), align=1)
+        found = builder.load(_address(context, builder, data, values, vector), align=1)
         above = builder.sub(found, repeated(values[2]))
         width = repeated(builder.sub(values[3], values[2]))
         return builder.bitcast(builder.icmp_unsigned("<=", above, width), _WORD)
@@ -102,7 +104,7 @@ def prefetch(_: Any, data: Any, place: Any) -> Any:
     """Asks for the byte at a place to be brought into the processor's cache."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        address, number = _address(context, builder, data, *values, _BYTE), ir.IntType(32)
+        address, number = _address(context, builder, data, values, _BYTE), ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [address.type, number, number, number])
         function = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind)
         builder.call(function, [address, number(0), number(3), number(1)])

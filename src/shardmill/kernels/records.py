@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import uint64
+from numba import int64, uint64
 
 from shardmill.arrow.arrays import Array, Ints, Mask, offsets_of, pooled, read_only
 from shardmill.kernels.compiler import (
@@ -112,7 +112,7 @@ def _write_varints(values: Array, offsets: Ints, data: Array, starts: Ints) -> N
                 word = value & uint64(0x7F) | value << uint64(1) & uint64(0x7F00)
                 word |= value << uint64(2) & uint64(0x7F0000)
                 store_word(data, place, word | second << uint64(7) | third << uint64(15))
-                place += 1 + np.int64(second + third)
+                place += 1 + int64(second + third)
             else:
                 place = _write_varint(data, place, value)
         starts[row + 1] = place

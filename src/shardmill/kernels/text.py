@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numba import uint64
+from numba import int64, uint64
 
 from shardmill.arrow.arrays import Array, Ints, pooled, read_only, unpack_bytes
 from shardmill.kernels.compiler import SLACK, bytes_between, copy, inlined, kernel, lowest_bit
@@ -68,7 +68,7 @@ def _spaces() -> Array:
 @inlined
 def _decode(data: Array, place: int) -> tuple[int, int]:
     """The code point at a place of valid UTF-8, and how many bytes it has."""
-    first = np.int64(data[place])
+    first = int64(data[place])
     if first < 0x80:
         return first, 1
     size = min(2 + (first >= 0xE0) + (first >= 0xF0), len(data) - place)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numba import uint64
+from numba import int64, uint64
 
 from shardmill.arrow.arrays import Array, Ints, pack_bytes, pooled, read_only, unpack_bytes
 from shardmill.kernels.compiler import SLACK, copy, inlined, kernel, load_bytes, prefetch
@@ -15,6 +15,7 @@ _CACHED_SLOTS = 1 << 18
 _AHEAD = 32
 """This many tokens are hashed, and their slots fetched from memory, before any is compared."""
 _SORTED_BY_INSERTION = 32
+_ROWS_FETCHED_AHEAD = 4096
 _ID_BITS = 32
 _ID_MASK = (1 << _ID_BITS) - 1
 _HASH_SHIFT = _ID_BITS + 4
@@ -89,7 +90,8 @@ class TokenTable:
             self._counts = _resized(self._counts, self._size, room)
             # Few taken slots make for few branches, which matters until the cache is outgrown.
             wanted = max(min(4 * room, _CACHED_SLOTS), room * 4 // 3)
-            old, self._slots = self._slots, np.zeros(2 * wanted + 2, np.uint64)
+            old, self._slots = self._slots, pooled(2 * wanted + 2, np.uint64)
+            self._slots.fill(0)
             _move(old, self._slots)
 
 
@@ -102,7 +104,7 @@ def _buffers(tokens: pa.Array) -> tuple[Array, Ints]:
 
 
 def _resized(array: Array, used: int, size: int) -> Array:
-    larger = np.empty(size, array.dtype)
+    larger = pooled(size, array.dtype.type)
     larger[:used] = array[:used]
     return larger
 
@@ -114,13 +116,13 @@ def owners_of(tokens: pa.Array, parts: int) -> Array:
     return owners
 
 
-def in_order(tokens: pa.Array, rows: Ints) -> Ints:
-    """Sorts some rows by the bytes of their tokens, in place."""
-    words, spare = np.empty(len(rows), np.uint64), np.empty((2, len(rows)), np.int64)
-    # Only the pages that get used cost memory.
-    runs = np.empty((len(rows) // 2 + 1, 4), np.int64)
-    _sort(*_buffers(tokens), rows, words, spare, runs, np.empty(257, np.int64))
-    return rows
+def in_order(tokens: pa.Array, rows: Ints, most: int | None = None) -> Ints:
+    """Sorts some rows by the bytes of their tokens, in place, and gives the first so many."""
+    most, size = len(rows) if most is None else most, len(rows)
+    words, spare = pooled(size, np.uint64), pooled(2 * size, np.int64).reshape(2, size)
+    runs = pooled(4 * (size // 2 + 1), np.int64).reshape(-1, 4)
+    _sort(*_buffers(tokens), rows, most, words, spare, runs, np.empty(257, np.int64))
+    return rows[:most]
 
 
 @inlined
@@ -193,7 +195,7 @@ def _look_up(
             number = -1
             while slots[slot + one]:
                 if slots[slot] == head and slots[slot + one] >> uint64(_ID_BITS) == tag:
-                    number = np.int64(slots[slot + one] & uint64(_ID_MASK)) - 1
+                    number = int64(slots[slot + one] & uint64(_ID_MASK)) - 1
                     if size <= 8:
                         break
                     at = own_offsets[number]
@@ -256,14 +258,26 @@ def _push(runs: Array, count: int, start: int, stop: int, skip: int, shift: int)
 
 @kernel
 def _sort(
-    data: Array, offsets: Ints, rows: Ints, words: Array, spare: Array, runs: Array, ends: Ints
+    data: Array,
+    offsets: Ints,
+    rows: Ints,
+    most: int,
+    words: Array,
+    spare: Array,
+    runs: Array,
+    ends: Ints,
 ) -> None:
     """A radix sort from the first byte on. `runs` has the rows that are equal so far."""
     count = _push(runs, 0, 0, len(rows), 0, 56)
     while count:
         count -= 1
         start, stop, skip, shift = runs[count, 0], runs[count, 1], runs[count, 2], runs[count, 3]
+        if start >= most:
+            continue
         if shift == 56:
+            # Rows that are equal so far lie all over memory.
+            for place in range(start, stop if stop - start < _ROWS_FETCHED_AHEAD else start):
+                prefetch(data, offsets[rows[place]] + skip)
             for place in range(start, stop):
                 row = rows[place]
                 words[place] = _sort_word(data, offsets[row] + skip, offsets[row + 1])

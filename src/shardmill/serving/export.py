@@ -123,8 +123,8 @@ class _Calls:
         for chain in self._chains:
             column = inputs[chain.column]
             for graph, call in self._stages[chain.name]:
-                others = (inputs[name] for name in call.others)
-                column, tallies = graph.on_columns(call, [column, *others])
+                columns = [column, *(inputs[name] for name in call.others)]
+                column, tallies = graph.on_columns(call, columns)
                 _assert_no_faults(chain, tallies)
             field = self._fitted.output_schema.field(chain.name)
             column = column.holding(_with_own_dtype(column.values, element_type(field.type)))

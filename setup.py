@@ -42,6 +42,7 @@ PROJECT = dict(  # noqa: C408
         "apache-beam[gcp]>=2.78,<3",
         "cachetools>=5.5,<8",
         "charset-normalizer>=3.3,<4",
+        "duckdb>=2,<3",
         "google-crc32c>=1.7,<2",
         "huggingface-hub>=1,<3",
         "jinja2>=3.1.6,<4",

@@ -12,9 +12,11 @@ from shardmill.dataset.manifest import StoredFit
 from shardmill.errors import DatasetError, RecipeError, list_names, quote
 from shardmill.recipe.model import Recipe
 from shardmill.recipe.variants import BASE
+from shardmill.transforms.derivations import Derivations
 from shardmill.transforms.feature import Chain, kinds_of
 from shardmill.transforms.op import ArrowOp
 from shardmill.transforms.transform import FittedTransform
+from shardmill.transforms.transform_file import TransformFile
 from shardmill.transforms.variants import excluding_columns
 
 _AT = ("statistics", "frozen")
@@ -51,6 +53,32 @@ class Frozen:
         """New data must fit these, since a wider type would need another graph."""
         kinds = kinds_of(FittedTransform(self.folder.read(self.fit.file)).input_schema)
         return {name: kind for name, kind in kinds.items() if not pa.types.is_null(kind)}
+
+    @functools.cached_property
+    def derivations(self) -> dict[str, Derivations | None]:
+        files = {name: fit.file for name, fit in {BASE: self.fit, **self.fit.variants}.items()}
+        return {
+            n: TransformFile(self.folder.read(f)).description.derivations for n, f in files.items()
+        }
+
+    @property
+    def derived_from(self) -> dict[str, pa.DataType]:
+        """The types that its expressions were given."""
+        columns = (each for own in self.derivations.values() if own for each in own.inputs)
+        return {each.name: each.type for each in columns if not pa.types.is_null(each.type)}
+
+    def check_derivations(self, ours: Mapping[str, Derivations | None]) -> None:
+        """Serving would go on with the stored expressions."""
+        for name, own in ours.items():
+            found, stored = (
+                (each and each.expressions) or () for each in (own, self.derivations[name])
+            )
+            if unlike := sorted({column for column, _ in set(found) ^ set(stored)}):
+                raise RecipeError(
+                    f"the transform in {self.folder} derives {list_names(unlike)} in another way. "
+                    "Use the same expressions, or take frozen out.",
+                    _AT,
+                )
 
     def check(
         self,

@@ -18,9 +18,11 @@ from shardmill.pipelines.split_history import SplitHistory
 from shardmill.recipe.model import Recipe
 from shardmill.recipe.variants import Resolved, resolve_variants
 from shardmill.storage.new_file import OWN_PATH
+from shardmill.transforms.derivations import Derivations
 from shardmill.transforms.feature import Chain, Known, chains_of, load_files
 from shardmill.transforms.op import Statistics
 from shardmill.transforms.preprocessing_fn import LoadedFn
+from shardmill.transforms.rows.derive import Derive
 from shardmill.transforms.rows.steps import Dedup, RowStep
 from shardmill.transforms.user_code import UserCode
 
@@ -32,6 +34,8 @@ class View:
     chains: Sequence[Chain]
     rows: tuple[RowStep, ...]
     """The steps that it has after those that all variants share."""
+    derivations: Derivations | None = None
+    """Known once the columns' types are."""
 
 
 @dataclass(frozen=True)
@@ -147,7 +151,11 @@ class Inputs:
             categorical=frozenset(classes - added),
         )
         if self.frozen:
+            exploded = {n for step in steps if not isinstance(step, Derive) for n in step.adds()}
             types = {n: t for n, t in self.frozen.input_types.items() if n not in added}
+            types |= {
+                n: t for n, t in self.frozen.derived_from.items() if n in used and n not in exploded
+            }
             fixed = {n: t for n, t in types.items() if everything or n in used}
             return replace(request, declared=fixed | declared)
         return request
@@ -185,8 +193,16 @@ class Inputs:
     def uses(self) -> Iterator[tuple[str, KeyPath]]:
         """Each column that the recipe reads from its sources by name, and where it says so."""
         yield from (each for each in self._named_columns() if each[0] not in self.added_columns)
+        yield from self._replaced_columns()
         if self.recipe.output and (window := self.recipe.output.window):
             yield window.column, ("output", "window", "column")
+
+    def _replaced_columns(self) -> Iterator[tuple[str, KeyPath]]:
+        """The source columns that a step reads before it, or a later one, replaces them."""
+        pending = {name for step in self.shared_rows if step.replaces for name in step.adds()}
+        for step, at in itertools.islice(self.row_steps(), len(self.shared_rows)):
+            yield from ((name, at) for name in step.columns() or () if name in pending)
+            pending -= set(step.adds())
 
     def _named_columns(self) -> Iterator[tuple[str, KeyPath]]:
         for variant, view in self.views.items():

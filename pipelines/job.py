@@ -129,9 +129,9 @@ class Job:
     ) -> Iterator[Chunk]:
         """The rows that the shared row steps leave."""
         for chunk in self.chunks(work.task, later):
-            done = self.processor.select(chunk, work.duplicates)
-            tally.add(done.counts, done.rejects)
-            yield replace(done.inputs, rejects=())
+            for done in self.processor.select(chunk, work.duplicates):
+                tally.add(done.counts, done.rejects)
+                yield replace(done.inputs, rejects=())
 
     def settle(self, reports: Sequence[TaskReport], is_whole: bool = True) -> Tally:
         """Ends a pass: raises unless every task went well. One that `is_whole` read all rows."""

@@ -23,8 +23,10 @@ from shardmill.pipelines.processor import Processor
 from shardmill.pipelines.reader import TaskReader
 from shardmill.recipe.model import Recipe
 from shardmill.recipe.variants import BASE
+from shardmill.transforms.derivations import Derivations
 from shardmill.transforms.feature import Chain, Feature, chains_of, output_schema
-from shardmill.transforms.rows.steps import RowStep, key_of
+from shardmill.transforms.rows.explode import Explode
+from shardmill.transforms.rows.steps import Dedup, RowStep, key_of
 from shardmill.transforms.statistics.passes import FitPass, passes_of
 
 T = TypeVar("T")
@@ -44,13 +46,14 @@ class Plan:
         """Samples the sources, unless an earlier run has surveyed them, and checks the recipe."""
         with inputs.recipe.locating():
             _refuse_unshared_columns(inputs)
+            _refuse_dedup_of_items(inputs)
             scan = _scan(inputs, inputs.request, surveys)
             if scan.request.columns is None:
                 scan = _with_inner_fields(inputs, scan)
             _check_columns(inputs, scan)
             inputs = _parsing_kept_text(inputs, scan)
-            schema = _try_row_steps(inputs, scan)
-            plan = cls(inputs, scan, schema, _whole_views(inputs, schema))
+            schemas = _try_row_steps(inputs, scan)
+            plan = cls(inputs, scan, schemas[-1], _whole_views(inputs, schemas))
             plan._check()
         return plan
 
@@ -72,7 +75,13 @@ class Plan:
         """It has no transform yet."""
         selections = {name: view.rows for name, view in self.views.items()}
         added = {name: self.schema.field(name).type for name in self.inputs.added_columns}
-        return replace(_processor(self.inputs, self.scan), selections=selections, added_types=added)
+        further = (view.rows + self.recipe.statistics.rows for view in self.views.values())
+        return replace(
+            _processor(self.inputs, self.scan),
+            selections=selections,
+            added_types=added,
+            further_steps=list({key_of(steps): steps for steps in further if steps}.values()),
+        )
 
     @property
     def split_rule(self) -> SplitRule | None:
@@ -105,11 +114,12 @@ class Plan:
     def _check(self) -> None:
         recipe, schemas = self.recipe, list(map(self.output_schema, self.views))
         if history := self.inputs.split_history:
-            history.check(self.scan)
+            history.check(self.scan, self.inputs.added_columns)
         if frozen := self.inputs.frozen:
             chains = {name: view.chains for name, view in self.views.items()}
             rows = {name: key_of(view.rows) for name, view in self.views.items()}
             frozen.check(chains, rows, self.schema)
+            frozen.check_derivations({name: view.derivations for name, view in self.views.items()})
         elif self.is_fitted and recipe.statistics.split not in recipe.split_names:
             raise RecipeError(
                 f"statistics come from the split {quote(recipe.statistics.split)}, but the splits "
@@ -122,6 +132,11 @@ class Plan:
                 recipe.output.check_splits(recipe.split_names)
                 if window := recipe.output.window:
                     with under("window"):
+                        if window.column in self.inputs.added_columns:
+                            problem = (
+                                "windows go by a source's own column, which no step may replace."
+                            )
+                            raise RecipeError(f"{problem} Give the step's column another name.")
                         window.check(self.scan.schema.field(window.column).type)
                 for schema in schemas:
                     recipe.output.check_schema(schema)
@@ -209,19 +224,23 @@ def _processor(inputs: Inputs, scan: Scan) -> Processor:
     )
 
 
-def _try_row_steps(inputs: Inputs, scan: Scan) -> pa.Schema:
-    """Runs each on no rows, which checks the types. Returns the columns after the shared ones."""
+def _try_row_steps(inputs: Inputs, scan: Scan) -> list[pa.Schema]:
+    """Runs each on no rows, which checks the types.
+
+    Returns the columns before each shared step, and then those after the last.
+    """
     reader = TaskReader(scan, inputs.goes_by_place)
     processor, chunk = _processor(inputs, scan), reader.no_rows()
+    names, schemas = {*scan.schema.names, *inputs.added_columns}, [scan.schema]
     for number, (step, at) in enumerate(inputs.row_steps()):
         with under(*at):
             _check_added_columns(inputs, step, number, chunk.batch.schema.names)
             if number < len(inputs.shared_rows):
-                chunk = replace(processor, steps=(step,)).select(chunk).inputs
+                chunk = next(replace(processor, steps=(step,)).select(chunk)).inputs
+                schemas.append(pa.schema(each for each in chunk.batch.schema if each.name in names))
             elif not step.adds():
                 processor.mask((step,), chunk.batch)
-    names = {*scan.schema.names, *inputs.added_columns}
-    return pa.schema(column for column in chunk.batch.schema if column.name in names)
+    return schemas
 
 
 def _refuse_unshared_columns(inputs: Inputs) -> None:
@@ -234,15 +253,36 @@ def _refuse_unshared_columns(inputs: Inputs) -> None:
             )
 
 
+def _refuse_dedup_of_items(inputs: Inputs) -> None:
+    """`dedup` knows a row by its place in its source, which all items of a list share."""
+    shared = inputs.shared_rows
+    first = next((n for n, step in enumerate(shared) if isinstance(step, Explode)), None)
+    for step, at in inputs.row_steps() if first is not None else ():
+        is_earlier = (
+            at[0] != "statistics" and step in shared[:first] and at[-2] in range(first or 0)
+        )
+        if isinstance(step, Dedup) and not is_earlier:
+            raise RecipeError(
+                "dedup cannot follow explode. Put it first, or take a list's repeated items out "
+                "with derive and list_distinct.",
+                at,
+            )
+
+
 def _check_added_columns(inputs: Inputs, step: RowStep, number: int, present: list[str]) -> None:
-    for name in set(step.adds()) & set(present) if number < len(inputs.shared_rows) else ():
+    for name in (
+        set(step.adds()) & set(present)
+        if number < len(inputs.shared_rows) and not step.replaces
+        else ()
+    ):
         raise RecipeError(f"it adds the column {quote(name)}, which is there already.")
     for name in (inputs.added_columns & set(step.columns() or ())) - set(present):
         raise RecipeError(f"the column {quote(name)} is added only by this step or a later one.")
 
 
-def _whole_views(inputs: Inputs, schema: pa.Schema) -> dict[str, View]:
+def _whole_views(inputs: Inputs, schemas: Sequence[pa.Schema]) -> dict[str, View]:
     """Adds the features that only the columns' types tell."""
+    schema = schemas[-1]
     kept = chains_of({name: Feature() for name in schema.names if inputs.keeps_every_column})
     with under("preprocessing_fn"):
         added = chains_of(inputs.preprocessing.features(schema) if inputs.preprocessing else {})
@@ -255,5 +295,7 @@ def _whole_views(inputs: Inputs, schema: pa.Schema) -> dict[str, View]:
         chains = others | own if kept else own | others | own
         if not chains:
             raise RecipeError("no feature is left.", inputs.variants[name].at)
-        views[name] = replace(view, chains=list(chains.values()))
+        columns = (column for chain in chains.values() for column in chain.columns)
+        derivations = Derivations.of(inputs.shared_rows, schemas, columns)
+        views[name] = replace(view, chains=list(chains.values()), derivations=derivations)
     return views

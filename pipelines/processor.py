@@ -5,6 +5,7 @@ two halves: `select` runs the row steps, and `apply` runs the transform. A pass 
 needs only the first, and serving only the second.
 """
 
+import itertools
 import types
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,7 +21,7 @@ from shardmill.chunks import Chunk, Counts, Reject
 from shardmill.errors import RecipeError, list_names, quote
 from shardmill.pipelines.reader import row_ids
 from shardmill.transforms.rows.split import TRAIN, Split
-from shardmill.transforms.rows.steps import Dedup, RowStep, Steps, key_of
+from shardmill.transforms.rows.steps import Dedup, Filter, RowStep, Steps, key_of
 from shardmill.transforms.transform import FittedTransform
 from shardmill.transforms.variants import SharedCopy
 from shardmill.units import count_of
@@ -60,6 +61,8 @@ class Processor:
     """Columns of numbers that are read as text, for the sake of codes such as `00501`."""
     added_types: Mapping[str, pa.DataType] = field(default_factory=dict)
     """Of the columns that row steps add, as the plan has found them."""
+    further_steps: Sequence[Steps] = ()
+    """Each distinct list of steps that a variant or its statistics have after the shared ones."""
     transform: FittedTransform | SharedCopy | None = None
     features: Sequence[str] | None = None
     """The ones to make, if not all."""
@@ -69,26 +72,76 @@ class Processor:
         """For rows that have been chosen already."""
         return cls(transform.input_schema, transform=transform, features=features)
 
+    @classmethod
+    def serving(
+        cls, transform: FittedTransform, features: Sequence[str] | None = None
+    ) -> "Processor":
+        """For raw rows, of the columns in its `schema`. It derives the others."""
+        names = transform.chains if features is None else features
+        columns = dict.fromkeys(
+            column for name in names for column in transform.chains[name].columns
+        )
+        derivations = transform.archive.description.derivations
+        steps, inputs = derivations.way_to(columns) if derivations else ((), list(columns))
+        schema = derivations.inputs if derivations else transform.input_schema
+        return cls(
+            pa.schema(map(schema.field, inputs)), steps, transform=transform, features=features
+        )
+
     def process(self, chunk: Chunk, duplicates: Duplicates = NO_DUPLICATES) -> Iterator[Processed]:
         """Both halves, in pieces whose features fit in memory. There is at least one."""
         assert self.transform is not None
-        selected = self.select(chunk, duplicates)
-        for number, piece in enumerate(selected.inputs.pieces(self.transform.rows_at_a_time)):
-            done = self.apply(piece, duplicates)
-            counts = done.counts if number else Counts.total([selected.counts, done.counts])
-            yield replace(done, counts=counts)
+        for selected in self.select(chunk, duplicates):
+            for number, piece in enumerate(selected.inputs.pieces(self.transform.rows_at_a_time)):
+                done = self.apply(piece, duplicates)
+                counts = done.counts if number else Counts.total([selected.counts, done.counts])
+                yield replace(done, counts=counts)
 
-    def select(self, chunk: Chunk, duplicates: Duplicates = NO_DUPLICATES) -> Processed:
-        """Counts the chunk's rows and its rejects, and runs the shared row steps."""
-        rejected, filtered, passed_over = len(chunk.rejects), {}, chunk.passed_over
-        read, chunk = len(chunk.batch) + rejected, replace(chunk, passed_over=())
-        for number, step in enumerate(self.steps):
+    def select(self, chunk: Chunk, duplicates: Duplicates = NO_DUPLICATES) -> Iterator[Processed]:
+        """Counts the chunk's rows and its rejects, and runs the shared row steps.
+
+        It gives one result, unless a step repeats rows. Then only the counts' total adds up.
+        """
+        counts = [Counts(read=len(chunk.batch) + len(chunk.rejects)), *chunk.passed_over]
+        for piece in self._after_steps(0, replace(chunk, passed_over=()), duplicates, counts):
+            piece = self._without_failing_conditions(piece, duplicates)
+            yield Processed(piece, Counts.total([*counts, Counts(rejected=len(piece.rejects))]))
+            counts.clear()
+
+    def _after_steps(
+        self, number: int, chunk: Chunk, duplicates: Duplicates, counts: list[Counts]
+    ) -> Iterator[Chunk]:
+        """Runs the steps from one on, and adds to `counts`."""
+        if number == len(self.steps):
+            yield chunk
+            return
+        step = self.steps[number]
+        key, rows, added = f"{number}.{step.name}", len(chunk.batch), 0
+        if (pieces := step.apply(chunk)) is None:
             chunk = replace(chunk, batch=self._with_added_columns(step, chunk.batch))
-            kept = chunk.keep(self._keeps(self.steps[: number + 1], chunk.batch, duplicates))
-            filtered[f"{number}.{step.name}"] = len(chunk.batch) - len(kept.batch)
-            chunk = kept
-        counts = Counts(read=read, filtered=filtered, rejected=rejected)
-        return Processed(chunk, Counts.total([counts, *passed_over]))
+            pieces = iter(
+                [chunk.keep(self._keeps(self.steps[: number + 1], chunk.batch, duplicates))]
+            )
+        else:
+            added = step.rows_added(chunk.batch)
+        unaccounted, piece = rows + added + len(chunk.rejects), next(pieces)
+        counts.append(Counts(added={key: added} if added else None, steps={key: (rows, 0)}))
+        for following in itertools.chain(pieces, [None]):
+            unaccounted -= len(piece.batch) + len(piece.rejects)
+            filtered = {key: unaccounted} if following is None else {}
+            counts.append(Counts(filtered=filtered, steps={key: (0, len(piece.batch))}))
+            yield from self._after_steps(number + 1, piece, duplicates, counts)
+            piece = following or piece
+
+    def _without_failing_conditions(self, chunk: Chunk, duplicates: Duplicates) -> Chunk:
+        """A row on which a further `where` fails is bad for all variants and for the statistics."""
+        for steps in self.further_steps:
+            for end, step in enumerate(steps):
+                if isinstance(step, Filter) and step.where is not None:
+                    rows = np.flatnonzero(self.mask(steps[:end], chunk.batch, duplicates))
+                    faults = step.evaluate(chunk.take(rows).batch).faults
+                    chunk = chunk.reject({int(rows[row]): fault for row, fault in faults.items()})
+        return chunk
 
     def apply(self, chunk: Chunk, duplicates: Duplicates = NO_DUPLICATES) -> Processed:
         """Transforms selected rows. It keeps their rejects, and counts only the new ones."""

@@ -15,10 +15,12 @@ class BuildResult:
     changed: bool
     """False if the output was up to date."""
     rows_read: int = 0
-    """Written, filtered and rejected rows add up to this."""
+    """Written, filtered and rejected rows add up to this and `rows_added`."""
     rows_written: int = 0
     rows_filtered: int = 0
     rows_rejected: int = 0
+    rows_added: int = 0
+    """The further rows that a step such as `explode` has made."""
     rows_scanned: int = 0
     """The source rows that this run read, in all its passes."""
     splits: dict[str, int] = field(default_factory=dict)
@@ -63,6 +65,7 @@ class BuildResult:
             changed=changed,
             rows_read=counts.read,
             rows_written=counts.written,
+            rows_added=counts.rows_added,
             rows_filtered=sum(counts.filtered.values()),
             rows_rejected=counts.rejected,
             rows_scanned=rows_scanned,

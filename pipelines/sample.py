@@ -48,7 +48,8 @@ class SourceSample:
 
     def read(self, task: Task) -> Iterator[Chunk]:
         """Counts the rows, and keeps none."""
-        for done in map(self.processor.select, self.plan.reader.chunks(task)):
+        chunks = self.plan.reader.chunks(task)
+        for done in itertools.chain.from_iterable(map(self.processor.select, chunks)):
             self.tally.add(done.counts, done.rejects)
             self.rejects += done.rejects[: _REJECTS_KEPT - len(self.rejects)]
             yield done.inputs

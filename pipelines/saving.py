@@ -101,7 +101,7 @@ class Saver:
             chunk = reader.no_rows()
             with contextlib.suppress(ShardmillError):
                 chunk = next(reader.chunks(task), chunk)
-            batch = self.job.processor.select(chunk).inputs.batch
+            batch = next(self.job.processor.select(chunk)).inputs.batch
             parts.append(batch.slice(0, _ROWS_COMPARED // len(tasks)))
         return pa.concat_batches(parts)
 
@@ -121,7 +121,9 @@ def stage_drafts(
         stops = choose_stops(chains, some_rows(), known, functools.partial(encoded_size, sink))
         placements = place(chains, stops, {name: key_of(v.rows) for name, v in views.items()})
     for name, own in chains.items():
-        staged = _staged(folder, FittedTransform.draft(own, schema, known, stops))
+        staged = _staged(
+            folder, FittedTransform.draft(own, schema, known, stops, views[name].derivations)
+        )
         fits[name] = staged.model_copy(update={"placement": placements.get(name)})
     return fits.pop(BASE).model_copy(update={"variants": fits})
 

@@ -53,7 +53,7 @@ class SplitHistory:
         by = self.earlier.by if self.earlier else None
         return SplitRule(options=recipe.split.options(), by=by, key_schema=schema_to_text(keys))
 
-    def check(self, scan: Scan) -> None:
+    def check(self, scan: Scan, added: frozenset[str]) -> None:
         """Refuses a wider type under which old values would have other hashes."""
         before = schema_from_text(self.earlier.key_schema) if self.earlier else ()
         sources = zip(scan.sources, scan.surveys, strict=True)
@@ -61,7 +61,7 @@ class SplitHistory:
         now = dict(zip(scan.schema.names, scan.schema.types, strict=True))
         for column in before:
             name, is_key = column.name, column.name in (self.split.by or now)
-            if not is_key or name not in now or name in scan.request.declared:
+            if not is_key or name not in now or name in scan.request.declared or name in added:
                 continue
             if not _hashes_alike(column.type, now[name], self.split.by is None, are_plain):
                 raise DataError(

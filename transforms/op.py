@@ -177,6 +177,10 @@ class Op(Plugin):
         """If it gives ids that stand for something, what each stands for."""
         return None
 
+    def inverse(self, values: Array, given: Given, others: Sequence[pa.Array]) -> Array | None:
+        """The values that would give these, if there are any. `others` has one for each row."""
+        return None
+
     def check_input(self, given: Given) -> None:
         element = given.type.element
         if pa.types.is_null(element):

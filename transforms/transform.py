@@ -25,6 +25,7 @@ from shardmill.dataset.transform_folder import extract_graph
 from shardmill.errors import DataError, UsageError, quote
 from shardmill.frameworks import tensorflow_text
 from shardmill.transforms import program
+from shardmill.transforms.derivations import Derivations
 from shardmill.transforms.feature import Chain, Feature, Known, kinds_of, output_schema
 from shardmill.transforms.kernel import has_kernels
 from shardmill.transforms.op import TOKEN, ArrowOp, Given, GraphOp, Op, Statistics
@@ -115,9 +116,10 @@ class FittedTransform:
         schema: pa.Schema,
         known: Known,
         stops: Mapping[str, int] | None = None,
+        derivations: Derivations | None = None,
     ) -> "FittedTransform":
         """Builds the graph from finished statistics, and saves it through tf.Transform."""
-        draft = cls.draft(chains, schema, known, stops)
+        draft = cls.draft(chains, schema, known, stops, derivations)
         return shared(draft.key, draft.finished)
 
     @classmethod
@@ -127,6 +129,7 @@ class FittedTransform:
         schema: pa.Schema,
         known: Known,
         stops: Mapping[str, int] | None = None,
+        derivations: Derivations | None = None,
     ) -> "FittedTransform":
         """One whose graph is not saved yet, which needs no TensorFlow.
 
@@ -150,8 +153,10 @@ class FittedTransform:
                 arguments=tuple(argument_names(chain.steps, types)),
                 versions=tuple(step.op.version for step in chain.steps),
             )
+        key = key_for(chains, schema, known, stops)
         description = Description(
-            key=key_for(chains, schema, known, stops),
+            key=digest(key, derivations.model_dump()) if derivations else key,
+            derivations=derivations,
             input_schema=schema_to_text(schema),
             features=features,
             statistics={name: dict(each.values) for name, each in statistics.items()},
@@ -248,14 +253,16 @@ class FittedTransform:
         arguments = stored.arguments or [()] * len(chain.steps)
         return program.calls_of(chain, self.types(feature), stored.stages, arguments)
 
-    def check_columns(self, schema: pa.Schema) -> None:
-        found = kinds_of(schema)
-        for name in (name for chain in self.chains.values() for name in chain.columns):
-            if found.get(name) != self._kinds[name]:
+    def check_columns(self, schema: pa.Schema, wanted: pa.Schema | None = None) -> None:
+        """`wanted` has the columns to look for, if not those that the ops take."""
+        found, fitted = kinds_of(schema), self._kinds if wanted is None else kinds_of(wanted)
+        used = (name for chain in self.chains.values() for name in chain.columns)
+        for name in used if wanted is None else fitted:
+            if found.get(name) != fitted[name]:
                 given = type_name(found[name]) if name in found else "missing"
                 raise DataError(
                     f"the transform was fitted on column {quote(name)} as "
-                    f"{type_name(self._kinds[name])}, but here it is {given}. Declare that type."
+                    f"{type_name(fitted[name])}, but here it is {given}. Declare that type."
                 )
 
     def apply(self, batch: pa.RecordBatch, features: Iterable[str] | None = None) -> Applied:

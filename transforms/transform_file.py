@@ -13,6 +13,7 @@ from shardmill.arrow.arrays import batch_from_bytes, batch_to_bytes
 from shardmill.arrow.types import is_bytes, is_text
 from shardmill.dataset.transform_folder import FROM_TOKENS, GRAPH
 from shardmill.options import Record
+from shardmill.transforms.derivations import Derivations
 from shardmill.transforms.op import TOKEN, Statistics
 from shardmill.transforms.tensorflow.context import asset_name
 from shardmill.transforms.values import to_form
@@ -43,6 +44,8 @@ class Description(Record):
     features: dict[str, StoredFeature]
     statistics: dict[str, dict[str, Any]]
     """By name, the plain values. A table is in `statistics/NAME.arrow`."""
+    derivations: Derivations | None = None
+    """What makes the columns of `input_schema` that are derived."""
 
 
 def pack(description: Description, statistics: Mapping[str, Statistics]) -> bytes:

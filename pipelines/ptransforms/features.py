@@ -111,8 +111,9 @@ class Apply(beam.PTransform):
 
 
 def _apply(batch: pa.RecordBatch, transform: Any, rejects: bool) -> Iterator[Any]:
-    transform.check_columns(batch.schema)
-    for done in Processor.of(transform).process(Chunk.of(batch)):
+    processor = Processor.serving(transform)
+    transform.check_columns(batch.schema, processor.schema)
+    for done in processor.process(Chunk.of(batch)):
         for reject in done.rejects:
             column, reason = reject.fault.column, reject.fault.reason
             if not rejects:

@@ -79,13 +79,17 @@ class Reject:
 
 
 class Counts(Record):
-    """Accounts for every row: read = written + filtered + rejected."""
+    """Accounts for every row: read + added = written + filtered + rejected."""
 
     read: int = 0
     written: int = 0
     filtered: dict[str, int] = Field({})
     """By the step of `rows` that left them out, such as `0.filter`, or under `empty`."""
     rejected: int = 0
+    added: dict[str, int] | None = None
+    """By step, such as `0.explode`, the rows that it gave beyond one for each that came in."""
+    steps: dict[str, tuple[int, int]] | None = None
+    """For each step of `rows`, how many rows came in and how many went out."""
     notes: dict[str, dict[str, int]] = Field({})
     """By feature, how many values its ops replaced or cut, and why."""
 
@@ -98,8 +102,14 @@ class Counts(Record):
             written=sum(part.written for part in parts),
             filtered=_add_up(part.filtered for part in parts),
             rejected=sum(part.rejected for part in parts),
+            added=_add_up(part.added or {} for part in parts) or None,
+            steps=_add_up_pairs([part.steps for part in parts if part.steps]) or None,
             notes={name: _add_up(part.notes.get(name, {}) for part in parts) for name in features},
         )
+
+    @property
+    def rows_added(self) -> int:
+        return sum((self.added or {}).values())
 
 
 def how_filtered(key: str) -> str:
@@ -113,6 +123,11 @@ def _add_up(tallies: Iterable[dict[str, int]]) -> dict[str, int]:
         for key, count in tally.items():
             total[key] = total.get(key, 0) + count
     return total
+
+
+def _add_up_pairs(tallies: Sequence[dict[str, tuple[int, int]]]) -> dict[str, tuple[int, int]]:
+    first, second = (_add_up({k: v[n] for k, v in own.items()} for own in tallies) for n in (0, 1))
+    return {key: (first[key], second[key]) for key in first}
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,14 @@
 """Turns numbers into the ids of ranges that hold about equally many of them."""
 
 import heapq
-from typing import Annotated
+from typing import Annotated, Self
 
 import numpy as np
 import pyarrow as pa
-from pydantic import Field
+from pydantic import Field, StrictFloat, StrictInt, model_validator
 
 from shardmill.arrow.arrays import Array, Ints, Mask
+from shardmill.errors import RecipeError
 from shardmill.frameworks import tf
 from shardmill.transforms.op import Given, GraphOp, Statistics, ValueType
 from shardmill.transforms.ops.elements import element_distributions
@@ -20,7 +21,8 @@ from shardmill.transforms.tensorflow.context import Context
 class Bucketize(GraphOp):
     """Gives ids from 0 by quantile. A much repeated value gets a bucket of its own.
 
-    Null and NaN give the id `buckets`, which no number has.
+    Null and NaN give the id `buckets`, which no number has. With `boundaries` it is not fitted, and
+    they give the id after the last bucket's.
     """
 
     name = "bucketize"
@@ -31,12 +33,33 @@ class Bucketize(GraphOp):
     per_element: bool = True
     """Whether each position of a vector or tensor has boundaries of its own."""
 
+    boundaries: Annotated[tuple[StrictInt | StrictFloat, ...], Field(min_length=1)] | None = None
+    """Rising numbers, each of which starts a bucket, as for `numpy.digitize`."""
+
+    @model_validator(mode="after")
+    def _boundaries_stand_alone(self) -> Self:
+        if self.boundaries is not None:
+            if len(self.options()) > 1:
+                raise ValueError(
+                    "boundaries are not fitted, so buckets and per_element cannot apply"
+                )
+            if not (
+                np.isfinite(numbers := np.array(self.boundaries, float)).all()
+                and all(np.diff(numbers) > 0)
+            ):
+                raise RecipeError(
+                    "these must be finite, and each above the one before.", ("boundaries",)
+                )
+        return self
+
     def result(self, given: Given) -> ValueType:
+        if self.boundaries:
+            return given.type.holding(pa.int64(), len(self.boundaries) + 2)
         null_id = self.buckets if given.statistics is None else _null_id(given.statistics)
         return given.type.holding(pa.int64(), max(self.buckets, null_id + 1))
 
     def summarizer(self) -> Summarizer | None:
-        return Quantiles(per_element=self.per_element)
+        return None if self.boundaries else Quantiles(per_element=self.per_element)
 
     def fit(self, summary: pa.RecordBatch, given: Given) -> Statistics:
         elements = element_distributions(summary, given, self.per_element)
@@ -46,12 +69,17 @@ class Bucketize(GraphOp):
         return Statistics({"null_id": self.buckets}, pa.record_batch({"boundaries": found}))
 
     def apply(self, column: Column, context: Context) -> Column:
-        found = context.statistics["boundaries"]
+        fixed = self.boundaries and {
+            "boundaries": list(map(float, self.boundaries)),
+            "null_id": len(self.boundaries) + 1,
+        }
+        statistics = Statistics(fixed) if fixed else context.statistics
+        found = statistics["boundaries"]
         elements = [found] if isinstance(found, list) else found.to_pylist()
         width = max(*map(len, elements), 1)
         boundaries = np.array([own + [np.inf] * (width - len(own)) for own in elements])
         numbers = context.numbers(column)
-        missing, null_id = tf.math.is_nan(numbers), _null_id(context.statistics)
+        missing, null_id = tf.math.is_nan(numbers), _null_id(statistics)
         context.note(column, missing, f"null or NaN values went to bucket {null_id}")
         # Infinity must stay below the padding of the boundaries.
         usable = tf.where(missing, np.float64("-inf"), tf.minimum(numbers, np.finfo(float).max))

@@ -3,12 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import model_validator
 
-from shardmill.arrow.arrays import Mask
+from shardmill.arrow.arrays import Array, Mask
 from shardmill.arrow.padding import NO_CLASS
+from shardmill.errors import UsageError
 from shardmill.frameworks import Tensor, tf
 from shardmill.options import Count, PositiveCount
 from shardmill.transforms.kernel import ArrowColumn, KernelContext
@@ -199,6 +201,16 @@ class Label(CategoryOp):
         context.refuse(column, nulls, _NULL_CLASS)
         context.refuse(column, (positions < 0) & ~nulls, _UNSEEN_CLASS)
         return column.holding(positions)
+
+    def inverse(self, values: Array, given: Given, others: Sequence[pa.Array]) -> Array:
+        assert given.statistics is not None
+        classes = given.statistics[TOKEN].to_numpy(zero_copy_only=False)
+        if not (is_id := np.isin(values, np.arange(len(classes)))).all():
+            raise UsageError(
+                f"label has the ids 0 to {len(classes) - 1:,}, not {values[~is_id].flat[0]:g}. "
+                "For a model's scores, take the argmax first."
+            )
+        return classes[values.astype(np.int64)]
 
     def refusals(self, columns: Sequence[pa.Array], given: Given) -> Mapping[str, Mask]:
         found = {_NULL_CLASS: rows_where(columns[0], lambda values: as_keys(values).is_null())}

@@ -1,6 +1,7 @@
 """Ops that put numbers on a common scale. They compute in float64 and give float32."""
 
 import abc
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
@@ -12,7 +13,7 @@ import pyarrow.compute as pc
 from shardmill import kernels
 from shardmill.arrow.arrays import Array, Mask
 from shardmill.arrow.types import inner_shape, type_name
-from shardmill.errors import RecipeError
+from shardmill.errors import RecipeError, UsageError
 from shardmill.frameworks import Tensor, tf
 from shardmill.kernels.logarithm import EXPONENT_SHIFT, ROOT_OF_A_HALF, log1p_of_parts
 from shardmill.transforms.kernel import ArrowColumn, KernelContext
@@ -23,7 +24,7 @@ from shardmill.transforms.statistics.quantiles import Quantiles
 from shardmill.transforms.statistics.summarizer import Summarizer
 from shardmill.transforms.tensorflow.columns import Column
 from shardmill.transforms.tensorflow.context import Context, too_large_for
-from shardmill.transforms.values import rows_where, to_form
+from shardmill.transforms.values import as_keys, rows_where, to_form
 
 _TOO_LOW = "gives log1p a value of -1 or less\nPut clip before it, or take log1p out"
 _AVERAGED = "null or NaN values became the average"
@@ -63,6 +64,9 @@ class Log1p(FloatOp):
         context.refuse(column, numbers <= -1, _TOO_LOW)
         return column.holding(kernels.numbers.log1p(numbers))
 
+    def inverse(self, values: Array, given: Given, others: Sequence[pa.Array]) -> Array:
+        return np.expm1(values)
+
 
 class Scaling(FloatOp):
     """Gives (x - origin) / unit, or 0 with no spread. Null and NaN count as the average."""
@@ -96,6 +100,28 @@ class Scaling(FloatOp):
         too_large = np.isinf(numbers) | (np.abs(scaled) > _LARGEST_FLOAT32)
         context.refuse(column, too_large, too_large_for(self.name))
         return column.holding(scaled)
+
+    def inverse(self, values: Array, given: Given, others: Sequence[pa.Array]) -> Array:
+        statistic = functools.partial(self._beside, values, given, others)
+        origin, half_unit, _ = self.terms(statistic, np.where)
+        return (values * half_unit + origin / 2) * 2
+
+    def _beside(self, values: Array, given: Given, others: Sequence[pa.Array], name: str) -> Array:
+        """A statistic in a shape that goes with the values, whose first axis is the rows."""
+        assert given.statistics is not None
+        keys = given.statistics["keys"] + 1 if others else 1
+        numbers = np.reshape(given.statistics[name], (keys, -1))
+        shape = inner_shape(given.type.kind) if numbers.shape[1] > 1 else ()
+        if values.shape[values.ndim - len(shape) :] != shape:
+            raise UsageError(
+                f"{self.name} has statistics for each position of the shape {shape}, and the "
+                f"values have the shape {values.shape}. Give them those last axes."
+            )
+        if not others:
+            return numbers.reshape(shape)
+        known = given.statistics["key"][:: numbers.shape[1]][:-1]
+        rows = pc.index_in(as_keys(others[-1]), known).fill_null(len(known)).to_numpy()
+        return numbers[rows].reshape(len(rows), *[1] * (values.ndim - 1 - len(shape)), *shape)
 
 
 class MomentScaling(Scaling):

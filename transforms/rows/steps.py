@@ -4,7 +4,7 @@ import abc
 import decimal
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
@@ -12,12 +12,14 @@ import pyarrow.compute as pc
 from pydantic import Field, PlainSerializer, PlainValidator, model_validator
 
 from shardmill.arrow.arrays import Mask, null_mask
-from shardmill.arrow.conversion import convert
+from shardmill.arrow.conversion import as_mask, convert
 from shardmill.arrow.hashing import digest, hash_rows, mix, seed_from, unit_interval
 from shardmill.arrow.types import is_bytes, is_number, is_sequence, is_text, type_name
+from shardmill.chunks import Chunk
 from shardmill.errors import RecipeError, quote, under
 from shardmill.options import Count, OneOrMore, PlainValue, Plugin, Registry
 from shardmill.transforms.regex import Pattern, for_re2
+from shardmill.transforms.rows.expression import Evaluated, Sql, parsed
 from shardmill.transforms.values import as_scalar
 
 _COMPARISONS = {"min": "greater_equal", "max": "less_equal", "above": "greater", "below": "less"}
@@ -36,6 +38,9 @@ class RowStep(Plugin):
     It is first tried on a batch with no rows, where it can raise `RecipeError` for a wrong type.
     """
 
+    replaces: ClassVar[bool] = False
+    """Whether a column that it adds may take the place of one that is there."""
+
     @abc.abstractmethod
     def columns(self) -> tuple[str, ...] | None:
         """The columns that it looks at. None means all."""
@@ -52,6 +57,17 @@ class RowStep(Plugin):
         """True for each row that stays. The batch has the columns that this step adds."""
         return np.ones(len(batch), bool)
 
+    def apply(self, chunk: Chunk) -> Iterator[Chunk] | None:
+        """In place of `derive` and `keeps`, for a step that can refuse or repeat rows.
+
+        It gives at least one chunk, and the first has the rejects that it was given.
+        """
+        return None
+
+    def rows_added(self, batch: pa.RecordBatch) -> int:
+        """How many rows `apply` gives beyond one for each row that stays."""
+        return 0
+
     @property
     def takes_text(self) -> bool:
         """Tells a source such as CSV how to read the step's columns, as does `takes_numbers`."""
@@ -67,12 +83,19 @@ class RowStep(Plugin):
         return False
 
 
+def with_column(batch: pa.RecordBatch, name: str, column: pa.Array) -> pa.RecordBatch:
+    place = batch.schema.get_field_index(name)
+    return batch.append_column(name, column) if place < 0 else batch.set_column(place, name, column)
+
+
 class Filter(RowStep):
     """Keeps the rows that meet every condition. A null meets only `is_null` and the `not_` ones."""
 
     name = "filter"
 
-    column: str
+    where: Sql | None = None
+    """A condition in SQL, in place of `column`. It keeps the rows for which that is true."""
+    column: str | None = None
     equals: PlainValue | None = None
     not_equals: PlainValue | None = None
     min: PlainValue | None = None
@@ -91,12 +114,17 @@ class Filter(RowStep):
 
     @model_validator(mode="after")
     def _has_a_condition(self) -> Self:
-        if len(self.options()) == 1:
+        if self.where is not None:
+            if len(self.options()) > 1:
+                raise ValueError("where stands alone. Put the other conditions into it")
+        elif self.column is None:
+            raise ValueError("a filter needs where, or a column and a condition")
+        elif len(self.options()) == 1:
             raise ValueError("a filter needs a condition, such as equals, min, in or is_null")
         return self
 
     def columns(self) -> tuple[str, ...]:
-        return (self.column,)
+        return (str(self.column),) if self.where is None else parsed(self.where).columns
 
     @property
     def takes_text(self) -> bool:
@@ -107,7 +135,27 @@ class Filter(RowStep):
         return any(type(getattr(self, name)) in (int, float) for name in _COMPARISONS)
 
     def keeps(self, batch: pa.RecordBatch) -> Mask:
+        if self.where is not None:
+            return as_mask(self.evaluate(batch).values)
         return np.all(list(self._conditions(batch[self.column])), 0)
+
+    def apply(self, chunk: Chunk) -> Iterator[Chunk] | None:
+        if self.where is None:
+            return None
+        found = self.evaluate(chunk.batch)
+        kept = np.delete(as_mask(found.values), list(found.faults))
+        return iter([chunk.reject(found.faults).keep(kept)])
+
+    def evaluate(self, batch: pa.RecordBatch) -> Evaluated:
+        assert self.where is not None
+        with under("where"):
+            found = parsed(self.where).evaluate(batch)
+            if not pa.types.is_boolean(found.values.type):
+                raise RecipeError(
+                    f"{quote(self.where)} gives {type_name(found.values.type)}, and a condition is "
+                    "true or false. Compare it with something."
+                )
+        return found
 
     def _conditions(self, column: pa.Array) -> Iterator[Mask]:
         for key, value in self._given.items():

@@ -74,10 +74,11 @@ def build_summary(result: BuildResult) -> list[str]:
         else f"{path} is up to date: {size}."
     ]
     lines.append("  " + ", ".join(f"{name} {rows:,}" for name, rows in result.splits.items()))
-    if result.rows_written != result.rows_read:
+    if result.rows_added or result.rows_written != result.rows_read:
+        added = f" + {result.rows_added:,} added" if result.rows_added else ""
         place = f" (see {os.path.join(path, REJECTS)})" if result.rows_rejected else ""
         lines.append(
-            f"  {result.rows_read:,} read = {result.rows_written:,} written + "
+            f"  {result.rows_read:,} read{added} = {result.rows_written:,} written + "
             f"{result.rows_filtered:,} filtered + {result.rows_rejected:,} rejected{place}"
         )
     lines += [

@@ -55,7 +55,7 @@ def _wrong_counts(
 ) -> Iterator[str]:
     counts, sizes = contents.counts, split_sizes(list(contents.splits), receipts)
     written = sum(shard.rows for receipt in receipts for shard in receipt.shards)
-    accounted = counts.written + sum(counts.filtered.values()) + counts.rejected
+    accounted = counts.written + sum(counts.filtered.values()) + counts.rejected - counts.rows_added
     checks = {
         "the sizes of the splits are not those of their shards": sizes == contents.splits,
         "the counts are not the sum of the segments'": counts

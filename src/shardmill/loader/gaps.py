@@ -72,7 +72,7 @@ def _dropped_rows(recipe: Mapping[str, Any], counts: Counts | None) -> Iterator[
         unknown = counts is None or bool(recipe.get("variants"))
         if name == "sample" or not (counts or Counts()).filtered.get(f"{number}.{name}", unknown):
             continue
-        columns = [step[name]["column"]] if name == "filter" else []
+        columns = [step[name]["column"]] if name == "filter" and "column" in step[name] else []
         keys = [_features_showing(column, recipe.get("features")) for column in columns]
         yield Gap(f"the recipe's {name} leaves some out", "build without it", keys, True)
     if counts is None:

@@ -167,9 +167,10 @@ class SplitReader:
                 time.sleep(wait)
 
     def _chunks_once(self, task: Task) -> Iterator[tuple[Chunk, int]]:
-        seen = 0
-        for read in self.reader.chunks(task):
-            done = self.processor.select(read, self.duplicates)
+        seen, reads = 0, self.reader.chunks(task)
+        for done in (
+            each for read in reads for each in self.processor.select(read, self.duplicates)
+        ):
             chunk = done.inputs
             kept = self.processor.mask(self.further, chunk.batch, self.duplicates)
             if self.split is not None:

@@ -371,7 +371,8 @@ def _fitted_in_output(inputs: Inputs, variant: str | None) -> tuple[Plan, Fitted
     run = Update(inputs, Settings(write=False), folder, cache_of(inputs.recipe))
     plan = run.plan().only(variant)
     if not plan.is_fitted:
-        return plan, FittedTransform.create(plan.chains, plan.schema, plan.inputs.loaded)
+        given = plan.chains, plan.schema, plan.inputs.loaded
+        return plan, FittedTransform.create(*given, derivations=plan.views[BASE].derivations)
     if run.current_fit() is None:
         refuse_foreign_files(folder)
         # Ranks that start together wait for the first, and then find its fit.

@@ -25,7 +25,8 @@ from shardmill.options import Options, Plugin, Registry
 from shardmill.recipe.model import Recipe
 from shardmill.secrets import Hidden
 from shardmill.transforms.op import OPS, Op
-from shardmill.transforms.rows.steps import ROW_STEPS, RowStep
+from shardmill.transforms.rows.derive import Derive
+from shardmill.transforms.rows.steps import ROW_STEPS, Filter, RowStep
 
 
 def describe_class(model: type[Options]) -> str:
@@ -90,7 +91,8 @@ def _of_entry(registry: Registry[Any]) -> Schema:
     bare, options = [], {}
     for name, plugin in _offered(registry).items():
         options[name] = _of_model(plugin)
-        if not any(field.is_required() for field in plugin.model_fields.values()):
+        is_required = [field.is_required() for field in plugin.model_fields.values()]
+        if plugin not in (Derive, Filter) and not any(is_required):
             bare.append(_described({"const": name}, describe_class(plugin)))
             options[name]["type"] = ["object", "null"]
     return {"anyOf": [*bare, _object(options) | {"minProperties": 1, "maxProperties": 1}]}
@@ -102,6 +104,8 @@ def _of_model(model: type[Options]) -> Schema:
     elif model is Watch:
         files = {n: each for n, each in _offered(SOURCES).items() if issubclass(each, FileSource)}
         found = _with_formats(model, files, lambda name: False)
+    elif model is Derive:
+        found = {"type": "object", "additionalProperties": {"type": "string"}, "minProperties": 1}
     else:
         found = _object(*_options(model))
     return _described(found, describe_class(model))

@@ -114,7 +114,7 @@ class Recipe(Options):
     columns: dict[str, TypeName] = Field({})
     """Declared types. Those of the other columns are inferred."""
     rows: RowSteps = ()
-    """Steps that choose rows, and never change a value."""
+    """Steps that choose rows, derive columns or repeat rows, before the split and the features."""
     split: Split | None = None
     """Divides the rows by a stable hash. Without it every row is train."""
     statistics: StatisticsOptions = StatisticsOptions.model_construct()

@@ -30,6 +30,7 @@ from shardmill.recipe.model import Recipe
 from shardmill.report.model import Note
 from shardmill.transforms.op import ArrowOp
 from shardmill.transforms.rows.split import TRAIN
+from shardmill.transforms.rows.steps import ROW_STEPS
 from shardmill.transforms.transform import Applied, FittedTransform
 from shardmill.transforms.variants import Finisher
 
@@ -88,7 +89,10 @@ def sample_sources(
     _refuse_all_but_local_files(stored.get("sources", ()))
     # With no op and no preprocessing_fn, nothing is imported or downloaded.
     data = {key: stored[key] for key in ("sources", "rows", "split") if key in stored}
-    data |= {"columns": dict(_declarable(schema)), "features": {n: {} for n in schema.names}}
+    made = {name for entry in stored.get("rows", ()) for name in _made_by(entry)}
+    own = pa.schema(column for column in schema if column.name not in made)
+    columns = {**stored.get("columns", {}), **dict(_declarable(own))}
+    data |= {"columns": columns, "features": {name: {} for name in schema.names}}
     # A manifest does not say where its recipe lay, but an output is mostly below that.
     parents = [] if folder.is_remote else list(map(str, Path(folder.root).parents))
     for candidate in [base] if base else [*parents, os.getcwd()]:
@@ -101,6 +105,12 @@ def sample_sources(
         except ShardmillError as error:
             raise NotSampled(f"they cannot be read now: {error}") from None
     raise NotSampled("their files were not found. Give the recipe's folder with --sources.")
+
+
+def _made_by(entry: Any) -> tuple[str, ...]:
+    """The columns that a built-in step adds or replaces, whose types are not the sources'."""
+    is_built_in = isinstance(entry, Mapping) and next(iter(entry)) in ROW_STEPS.built_in
+    return ROW_STEPS.parse(entry).adds() if is_built_in else ()
 
 
 def _refuse_all_but_local_files(entries: Any) -> None:

@@ -1,9 +1,12 @@
 """Writes a transform, alone or joined to a Keras model, as a plain SavedModel."""
 
 import contextlib
+import json
 import keyword
 import logging
+import os
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -45,8 +48,8 @@ def export(
     layout: Layout,
     path: str,
     model: Any,
-) -> None:
-    """`outputs` names the features and masks to give, in their order."""
+) -> pa.Schema:
+    """`outputs` names the features and masks to give, in their order. Returns its inputs."""
     if model is not None and not (callable(model) and hasattr(model, "variables")):
         raise UsageError(
             f"model must be a Keras 3 model, and this is a {type(model).__name__}. To choose "
@@ -56,6 +59,9 @@ def export(
     _check(fitted, chains, path)
     kinds = {name: fitted.input_schema.field(name).type for c in chains for name in c.columns}
     specs = {name: input_spec(kind) for name, kind in kinds.items()}
+    derivations = fitted.archive.description.derivations
+    expressions = dict(derivations.expressions if derivations else ())
+    derived = {name: expressions[name] for name in kinds if name in expressions}
     module = tf.Module()
     calls = _Calls(fitted, chains, module)
 
@@ -74,8 +80,16 @@ def export(
             storage.written_locally(path) as folder,
         ):
             tf.saved_model.save(module, folder, signatures=_signature(module.serve, specs))
+            if derived:
+                path_inside = os.path.join(folder, "assets.extra", "derived.json")
+                storage.write_atomically(path_inside, json.dumps(derived, indent=1).encode())
     except tf.errors.OpError as error:
         raise StorageError(f"{storage.shown(path)}: cannot write: {error.message}") from None
+    if derived:
+        spelt = "; ".join(f"{name} = {sql}" for name, sql in derived.items())
+        problem = "SQL cannot run in a graph, so the export takes these as inputs"
+        warnings.warn(f"{problem}, and its caller must compute them: {spelt}", stacklevel=3)
+    return pa.schema(kinds)
 
 
 def _check(fitted: FittedTransform, chains: Sequence[Chain], path: str) -> None:

@@ -22,9 +22,16 @@ from shardmill.loader.layout import Layout, as_one_batch, mask_name
 from shardmill.pipelines.plan import variant_of
 from shardmill.pipelines.processor import Processor
 from shardmill.serving.export import export, model_inputs
+from shardmill.transforms.feature import kinds_of
+from shardmill.transforms.ops.cast import Cast
 from shardmill.transforms.ops.categories import Label
+from shardmill.transforms.ops.clip import Clip
+from shardmill.transforms.ops.missing import FillMissing
+from shardmill.transforms.stack import Stack
 from shardmill.transforms.transform import FittedTransform, refuse_user_code
 
+_MOST_CHOICES = 16
+_SAME_UNITS = (Cast, Clip, FillMissing, Stack)
 _PLAIN_TYPES = {pa.int64(): {int}, pa.float64(): {float}, pa.string(): {str}}
 
 
@@ -130,6 +137,12 @@ class Transform:
     def __init__(self, fitted: FittedTransform, allow_code: bool) -> None:
         self._fitted = fitted
         self._allow_code = allow_code
+        self._processor = functools.lru_cache(_MOST_CHOICES)(
+            functools.partial(Processor.serving, fitted)
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (self._fitted.data, self._allow_code)
 
     def __shardmill_fitted__(self) -> FittedTransform:
         """Lets `Apply` and `Write` take it."""
@@ -147,9 +160,8 @@ class Transform:
 
     @property
     def input_schema(self) -> pa.Schema:
-        """The columns that it can take."""
-        names = (name for chain in self._fitted.chains.values() for name in chain.columns)
-        return pa.schema(map(self._fitted.input_schema.field, dict.fromkeys(names)))
+        """The columns that it can take. Those that `derive` makes of them are not among these."""
+        return self._processor(None).schema
 
     def __call__(
         self,
@@ -175,18 +187,26 @@ class Transform:
         given = column_names(columns)
         names = self._features_for(given) if features is None else self._known(features)
         refuse_user_code(self._fitted, names, self._allow_code)
+        processor = self._processor(tuple(names))
         chunk = Chunk.of(self._batch(columns, given, names))
-        done = Processor.of(self._fitted, names).apply(chunk)
+        done = processor.apply(next(processor.select(chunk)).inputs if processor.steps else chunk)
         for reject in done.rejects:
             fault = reject.fault
-            raise DataError(
-                f"row {reject.origin.row}: column {quote(fault.column)}: {fault.reason}."
-            )
+            column = f"column {quote(fault.column)}: " if fault.column else ""
+            raise DataError(f"row {reject.origin.row}: {column}{fault.reason}.")
         return as_one_batch(done.rows, layout)
 
     @functools.cached_property
     def _usual_layout(self) -> Layout:
         return check.layout("transform", self.schema, None, None, None)
+
+    @functools.cached_property
+    def _inputs(self) -> dict[str, dict[str, pa.DataType]]:
+        """By feature."""
+        schemas = {
+            name: Processor.serving(self._fitted, [name]).schema for name in self._fitted.chains
+        }
+        return {name: kinds_of(schema) for name, schema in schemas.items()}
 
     def num_ids(self, feature: str) -> int:
         """How many ids a feature has, counting from 0: the size for an embedding or a softmax."""
@@ -220,6 +240,35 @@ class Transform:
 
         return decoded(ids)
 
+    def inverse(self, feature: str, values: Any, columns: Any = None) -> Array:
+        """Turns a feature's values, such as a model's predictions, back into their own units.
+
+        It undoes `z_score`, `min_max`, `robust_scale`, `log1p` and `label`, from the last op back.
+        It passes over `clip`, `fill_missing` and `cast`, which keep the units.
+
+        Args:
+          feature: The one whose ops to undo.
+          values: Numbers in any shape, with the rows first.
+          columns: For a feature that is scaled `by` a key, that column, with a value for each row.
+        """
+        (name,) = self._known([feature])
+        try:
+            found = np.asarray(values, np.float64)
+        except (TypeError, ValueError):
+            raise UsageError(
+                "inverse takes numbers, as an array or as lists of equal length."
+            ) from None
+        steps = zip(self._fitted.chains[name].steps, self._fitted.types(name), strict=False)
+        for step, given in reversed(
+            [each for each in steps if not isinstance(each[0].op, _SAME_UNITS)]
+        ):
+            keys = zip(step.op.other_columns(), given.others[-1:], strict=False)
+            others = [_keys_for(found, columns, *each) for each in keys]
+            if (undone := step.op.inverse(found, given, others)) is None:
+                raise UsageError(f"the op {step.op.name} of {quote(name)} cannot be undone.")
+            found = undone
+        return found
+
     def statistics(self, feature: str) -> list[dict[str, Any]]:
         """For each fitted op of a feature, its name under `op` and what it learnt."""
         (name,), found = self._known([feature]), []
@@ -238,8 +287,11 @@ class Transform:
         masks: bool | None = None,
         pad_values: Mapping[str, Any] | None = None,
         widths: check.Widths | None = None,
-    ) -> None:
+    ) -> pa.Schema:
         """Writes a SavedModel from raw columns to features, which plain TensorFlow loads.
+
+        SQL is no graph, so it takes a derived column as an input, and warns of that. It returns
+        the inputs that the SavedModel takes.
 
         Args:
           path: A folder that is empty or does not exist yet.
@@ -266,13 +318,14 @@ class Transform:
         fixed = {name: shapes[name][1 : 1 + lists[name]] for name in lists if name in shapes}
         layout = replace(layout, masked=sorted(masked), widths={**fixed, **layout.widths})
         folder = storage.resolve(os.fspath(path), os.getcwd())
-        export(self._fitted, names, outputs, layout, folder, model)
+        return export(self._fitted, names, outputs, layout, folder, model)
 
     def _features_for(self, given: Sequence[str]) -> list[str]:
+        present = set(given)
         return [
             name
             for name, chain in self._fitted.chains.items()
-            if set(chain.columns) <= set(given)
+            if present.issuperset(self._inputs[name])
             or not (chain.is_kept or any(isinstance(step.op, Label) for step in chain.steps))
         ]
 
@@ -290,7 +343,7 @@ class Transform:
     def _batch(self, columns: Any, given: Sequence[str], features: Sequence[str]) -> pa.RecordBatch:
         arrays: dict[str, pa.Array] = {}
         for feature in features or self.schema.names:
-            for name in self._fitted.chains[feature].columns:
+            for name, kind in self._inputs[feature].items():
                 if name not in given:
                     raise UsageError(
                         f"the input {quote(name)} is missing, and the feature {quote(feature)} "
@@ -298,9 +351,26 @@ class Transform:
                         "features to make with features=[...]."
                     )
                 if name not in arrays:
-                    kind = self._fitted.input_schema.field(name).type
                     arrays[name] = to_column(name, columns[name], kind)
         return batch_of(arrays, _common_length(arrays))
+
+
+def _keys_for(values: Array, columns: Any, name: str, kind: pa.DataType) -> pa.Array:
+    if columns is None or name not in column_names(columns):
+        raise UsageError(
+            f"each value of {quote(name)} has a scale of its own. Give them, one for each row: "
+            f"inverse(feature, values, {{{quote(name)}: [...]}})."
+        )
+    if values.shape[:1] != (len(keys := to_column(name, columns[name], kind)),):
+        raise UsageError(
+            f"{quote(name)} has {len(keys):,} values, and those to undo have the shape "
+            f"{values.shape}. Give one for each row."
+        )
+    return keys
+
+
+def _unpickled(data: bytes, allow_code: bool) -> Transform:
+    return Transform(FittedTransform(data, serves=True), allow_code)
 
 
 def _common_length(arrays: Mapping[str, pa.Array]) -> int:

@@ -1,0 +1,293 @@
+"""An expression in DuckDB's SQL over one row's columns.
+
+A stored transform carries expressions, so one must reach nothing but its row. The database has no
+files, network or extensions, and the parsed expression may call only functions whose result
+depends on their arguments alone.
+"""
+
+import functools
+import json
+import os
+import threading
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import numpy as np
+import pyarrow as pa
+from pydantic import AfterValidator
+
+from shardmill.arrow.arrays import batch_of, null_mask, single_array
+from shardmill.arrow.conversion import convert, plain_type
+from shardmill.arrow.types import element_type, type_name, with_element
+from shardmill.chunks import Fault
+from shardmill.errors import DataError, RecipeError, did_you_mean, list_names, printable, quote
+
+_SETTINGS: dict[str, Any] = {
+    "enable_external_access": False,
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+    "python_enable_replacements": False,
+    "temp_directory": "",
+    # A query then runs in the thread that makes it, and the build has one for each core.
+    "threads": 1,
+}
+_REFUSED_FORMS = {
+    "SUBQUERY": "a query",
+    "WINDOW": "a window function",
+    "STAR": "* or columns()",
+    "PARAMETER": "a parameter",
+    "POSITIONAL_REFERENCE": "a column's position",
+}
+# DuckDB marks these as depending on a setting. That is the time zone, which is fixed here.
+_BY_TIME_ZONE = {"make_timestamptz", "time_bucket", "timezone", "timezone_hour", "timezone_minute"}
+_ABOUT_THE_DATABASE = {
+    "version",
+    "json_serialize_sql",
+    "json_serialize_plan",
+    "json_deserialize_sql",
+}
+_MOST_ERRORS_EXPLAINED = 20
+"""In one batch, since each takes a query of its own."""
+_MOST_VALUES_SHOWN = 6
+
+_connecting = threading.Lock()
+
+
+@functools.cache
+def _database(process: int) -> Any:
+    """A connection does not survive a fork."""
+    import duckdb
+
+    database = duckdb.connect(config=_SETTINGS)
+    database.execute("set global TimeZone = 'UTC'; set global Calendar = 'gregorian'")
+    database.execute("set lock_configuration = true")
+    return database
+
+
+def _cursor() -> Any:
+    with _connecting:
+        return _database(os.getpid()).cursor()
+
+
+def _failure() -> type[Exception]:
+    import duckdb
+
+    return duckdb.Error
+
+
+def _reason(error: Exception) -> str:
+    """DuckDB's first line, without the name of its exception."""
+    return printable(
+        str(error).partition("\n")[0].partition("Error: ")[2].split(". ")[0].rstrip("!.")
+    )
+
+
+@dataclass(frozen=True)
+class _Functions:
+    names: frozenset[str]
+    pure: frozenset[str]
+    aggregates: frozenset[str]
+    macros: Mapping[str, list[str]]
+
+
+@functools.cache
+def _functions() -> _Functions:
+    query = (
+        "select function_name, function_type, stability, macro_definition from duckdb_functions()"
+    )
+    pure, aggregates, macros = set(_BY_TIME_ZONE), set(), dict[str, list[str]]()
+    for name, kind, stability, definition in (rows := _cursor().sql(query).fetchall()):
+        if kind == "macro":
+            macros.setdefault(name, []).append(definition)
+        elif kind == "aggregate":
+            aggregates.add(name)
+        elif kind == "scalar" and stability == "CONSISTENT":
+            pure.add(name)
+    names = frozenset(row[0] for row in rows)
+    return _Functions(names, frozenset(pure - _ABOUT_THE_DATABASE), frozenset(aggregates), macros)
+
+
+def _selecting(sql: str) -> str:
+    """The line end closes a comment."""
+    return f"select ({sql}\n)"
+
+
+def _statements(sql: str) -> list[Any]:
+    (text,) = _cursor().execute("select json_serialize_sql(?)", [_selecting(sql)]).fetchall()[0]
+    if (parsed := json.loads(text))["error"]:
+        raise ValueError(
+            f"{quote(sql)} is no expression: {printable(parsed['error_message'])}. Text goes in "
+            "single quotes, and a name with a space, or a keyword such as at, in double quotes"
+        )
+    return [each["node"] for each in parsed["statements"]]
+
+
+def _tree(sql: str) -> Any:
+    (node, *others), (plain,) = _statements(sql), _statements("1")
+    selected, _ = node.pop("select_list", ()), plain.pop("select_list")
+    if others or node != plain or len(selected) != 1:
+        raise ValueError(f"{quote(sql)} is more than one expression")
+    return selected[0]
+
+
+def _columns_in(node: Any, bound: frozenset[str] = frozenset()) -> Iterator[str]:
+    """Also refuses whatever could reach beyond the row. `bound` has the lambdas' parameters."""
+    form = node.get("class") if isinstance(node, dict) else None
+    if form in _REFUSED_FORMS:
+        raise ValueError(f"an expression sees one row, so it cannot have {_REFUSED_FORMS[form]}")
+    names = node["column_names"][:1] if form == "COLUMN_REF" else []
+    if form == "FUNCTION":
+        _check_function(node["function_name"].lower(), len(node["arguments"]))
+        # `text.lower()` is a call on a column.
+        names = [name for name in (node["catalog"] or node["schema"],) if name not in ("", "main")]
+    yield from (name for name in names if name.lower() not in bound)
+    if form == "LAMBDA" and not node.get("syntax_type", "").startswith("SINGLE_ARROW"):
+        yield from _columns_in(node["expr"], bound | set(map(str.lower, _columns_in(node["lhs"]))))
+    elif isinstance(node, dict | list):
+        for child in node.values() if isinstance(node, dict) else node:
+            yield from _columns_in(child, bound)
+
+
+def _check_function(name: str, arguments: int) -> None:
+    known = _functions()
+    # With one argument, age counts up to today.
+    if (name in known.pure and (name, arguments) != ("age", 1)) or _is_pure_macro(name):
+        return
+    if name in ("unnest", "unlist"):
+        raise ValueError("an expression gives one value for a row. Use the step explode")
+    if name in known.aggregates:
+        raise ValueError(f"{name}() adds up rows, and an expression sees only one")
+    if name in known.names:
+        raise ValueError(
+            f"{name}() depends on more than the row, so a build and serving would not agree"
+        )
+    raise ValueError(
+        f"no function {quote(name)}.{did_you_mean(name, sorted(known.pure))}".rstrip(".")
+    )
+
+
+@functools.cache
+def _is_pure_macro(name: str) -> bool:
+    if name.startswith(("current_", "pg_")) or not (definitions := _functions().macros.get(name)):
+        return False
+    try:
+        used = [column for each in definitions for column in _columns_in(_tree(each))]
+    except ValueError:
+        return False
+    return not any(column.startswith(("current_", "local", "session_")) for column in used)
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    values: pa.Array
+    """Null for a row with a fault."""
+    faults: dict[int, Fault]
+
+
+class Expression:
+    """Raises `ValueError` for text that is not a safe expression. Several threads may use it."""
+
+    def __init__(self, sql: str) -> None:
+        self.sql = sql
+        try:
+            self.columns = tuple(dict.fromkeys(_columns_in(_tree(sql))))
+        except RecursionError:
+            raise ValueError("this expression nests too deeply. Derive it in steps") from None
+        if len(set(map(str.lower, self.columns))) < len(self.columns):
+            raise ValueError(
+                f"SQL ignores the case of names, and this has {list_names(self.columns)}"
+            )
+        self._typed: dict[tuple[pa.DataType, ...], str] = {}
+
+    def evaluate(self, batch: pa.RecordBatch) -> Evaluated:
+        """Raises `RecipeError` if it does not suit the columns' types."""
+        inputs = batch_of({name: _readable(batch[name]) for name in self.columns}, len(batch))
+        sql = self._for_types(inputs)
+        try:
+            return Evaluated(_run(sql, inputs), {})
+        except _failure():
+            return self._with_faults(sql, inputs)
+
+    def _for_types(self, inputs: pa.RecordBatch) -> str:
+        """The expression, with a cast to a type that ops take."""
+        if (types := tuple(inputs.schema.types)) not in self._typed:
+            try:
+                kind = str(_relation(self.sql, inputs.slice(0, 0)).types[0])
+            except _failure() as error:
+                found = ", ".join(
+                    f"{each.name} is {type_name(each.type)}" for each in inputs.schema
+                )
+                raise RecipeError(
+                    f"{quote(self.sql)}: {_reason(error)}. {printable(found and f'Here {found}. ')}"
+                    "Add a cast, or declare a column's type under columns."
+                ) from None
+            if "INTERVAL" in kind:
+                raise RecipeError(
+                    f"{quote(self.sql)} gives an interval. Make a number of it, as "
+                    "date_diff('day', first, last) or epoch(last - first) does."
+                )
+            # A literal such as 1.5 is a decimal in SQL, and a sum of integers has 128 bits.
+            lists, has_decimals = "[]" * kind.count("["), "decimal" in str(types)
+            cast = f"::bigint{lists}" if kind.startswith("HUGEINT") else ""
+            cast = f"::double{lists}" if kind.startswith("DECIMAL") and not has_decimals else cast
+            self._typed[types] = f"({self.sql}\n){cast}"
+        return self._typed[types]
+
+    def _with_faults(self, sql: str, inputs: pa.RecordBatch) -> Evaluated:
+        try:
+            # The struct is null only where the expression has failed.
+            tried = _run(f"try({{'value': {sql}}})", inputs)
+        except _failure() as error:
+            raise DataError(f"{quote(self.sql)} cannot be computed: {_reason(error)}.") from None
+        rows = np.flatnonzero(null_mask(tried)).tolist()
+        faults = {
+            row: self._fault(sql, inputs.slice(row, 1), number < _MOST_ERRORS_EXPLAINED)
+            for number, row in enumerate(rows)
+        }
+        return Evaluated(tried.flatten()[0], faults)
+
+    def _fault(self, sql: str, row: pa.RecordBatch, explains: bool) -> Fault:
+        values = (each[0].as_py() for each in row.columns[:_MOST_VALUES_SHOWN])
+        shown = ", ".join("null" if value is None else quote(value) for value in values)
+        reason = f"{quote(self.sql)} fails on {shown or 'every row'}"
+        try:
+            if explains:
+                _run(sql, row)
+        except _failure() as error:
+            reason += f": {_reason(error)}"
+        advice = "Put try(...) around the expression to get null"
+        return Fault(reason, ", ".join(self.columns) or None, advice)
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def parsed(sql: str) -> Expression:
+    return Expression(sql)
+
+
+def _checked(sql: str) -> str:
+    return parsed(sql).sql
+
+
+Sql = Annotated[str, AfterValidator(_checked)]
+
+
+def _readable(column: pa.Array) -> pa.Array:
+    """DuckDB has no float16."""
+    if pa.types.is_float16(element_type(column.type)):
+        return column.cast(with_element(column.type, pa.float32()))
+    return column
+
+
+def _relation(sql: str, inputs: pa.RecordBatch) -> Any:
+    rows = inputs if inputs.num_columns else pa.record_batch({"row": pa.nulls(len(inputs))})
+    return (
+        _cursor()
+        .from_arrow(pa.table(rows))
+        .query("\N{SECTION SIGN}", f"{_selecting(sql)} from \N{SECTION SIGN}")
+    )
+
+
+def _run(sql: str, inputs: pa.RecordBatch) -> pa.Array:
+    values = single_array(_relation(sql, inputs).to_arrow_table().column(0))
+    return convert(values, plain_type(values.type))[0]

@@ -34,7 +34,7 @@ def dedups_in(lists: Iterable[Steps]) -> list[Steps]:
 
 def dedup_stages(job: Job, steps: Steps, tasks: Sequence[Task]) -> list[Stage]:
     """Adds the duplicates of the last of `steps` to the state."""
-    before = replace(job, processor=replace(job.processor, steps=steps[:-1]))
+    before = replace(job, processor=job.processor.up_to(steps[:-1]))
     read = functools.partial(_read, before, steps[-1], fingerprint_buckets(tasks))
     name = f"Finding duplicates by {', '.join(steps[-1].columns() or ['all columns'])}"
     return [

@@ -139,6 +139,7 @@ def refuse_unlike_splits(originals: Sequence[Original]) -> None:
     hashed = [(each, each.split) for each in originals if each.split]
     for (first, a), (other, b) in itertools.pairwise(hashed):
         usual = {"by": "every column", "seed": 0, "fractions": None}
+        usual |= dict.fromkeys(("column", "names", "time", "before", "rest"))
         pairs = {key: [e.options.get(key, own) for e in (a, b)] for key, own in usual.items()}
         found = [
             f"{key} is {_spelt(one)} in one and {_spelt(two)} in the other"

@@ -20,7 +20,7 @@ from shardmill.transforms.statistics.passes import FitPass
 def fit_stages(job: Job, plan: Plan, tasks: Sequence[Task]) -> list[Stage]:
     """They add the statistics to the state."""
     split, files = plan.recipe.statistics.split, plan.inputs.statistics_files
-    own = [task for task in tasks if split in job.processor.splits_of(task.source)]
+    own = [task for task in tasks if job.processor.may_have(split, task.source)]
     is_whole, passes, stages = len(own) == len(tasks) and files is None, plan.passes, list[Stage]()
     for number, each in enumerate(passes, 1):
         name = "Statistics" + (f", pass {number} of {len(passes)}" if passes[1:] else "")

@@ -13,6 +13,7 @@ from shardmill.io_connectors.files.source import FilePartition
 from shardmill.io_connectors.scan import list_partitions
 from shardmill.io_connectors.source import Cost, Partition, Request
 from shardmill.options import Plugin
+from shardmill.pipelines.earlier_ids import earlier_ids
 from shardmill.pipelines.frozen import Frozen
 from shardmill.pipelines.split_history import SplitHistory
 from shardmill.recipe.model import Recipe
@@ -84,6 +85,12 @@ class Inputs:
     def split_history(self) -> SplitHistory | None:
         return SplitHistory.of(self.recipe)
 
+    @functools.cached_property
+    def known_ahead(self) -> Known:
+        """What a fit starts from. Earlier ids are in no key, since keeping them changes none."""
+        chains = {name: view.chains for name, view in self.views.items()}
+        return {**self.loaded, **({} if self.frozen else earlier_ids(self.recipe, chains))}
+
     @property
     def is_fitted(self) -> bool:
         """Whether the transform of any variant depends on a pass over the data."""
@@ -130,7 +137,7 @@ class Inputs:
     def request(self) -> Request:
         recipe, own = self.recipe, self.preprocessing
         steps = [step for step, _ in self.row_steps()]
-        needs = [*(step.columns() for step in steps), recipe.split.by if recipe.split else ()]
+        needs = [*(step.columns() for step in steps), recipe.split.columns if recipe.split else ()]
         everything = self.keeps_every_column or None in needs or (own and own.columns is None)
         used, added = tuple(dict.fromkeys(name for name, _ in self.uses())), self.added_columns
         numeric = self._taken_as("numbers") | _columns_of(s for s in steps if s.takes_numbers)
@@ -213,8 +220,8 @@ class Inputs:
             yield from ((name, at) for name in step.columns() or ())
         if self.preprocessing:
             yield from ((name, ("preprocessing_fn",)) for name in self.preprocessing.columns or ())
-        if self.recipe.split:
-            yield from ((name, ("split", "by")) for name in self.recipe.split.by or ())
+        if split := self.recipe.split:
+            yield from ((name, ("split", split.key_of_columns)) for name in split.columns or ())
 
     @functools.cached_property
     def statistics_files(self) -> frozenset[str] | None:
@@ -267,6 +274,12 @@ def _check_unbounded(recipe: Recipe, variants: Mapping[str, Resolved]) -> None:
                     f"not give. {advice}",
                     (*variant.at, "rows", number, step.name),
                 )
+    if recipe.has_open_splits:
+        raise RecipeError(
+            "a stream's splits are fixed when it starts. List the column's values under names, as "
+            "in names: {train: train, test: test}.",
+            ("split", "column"),
+        )
     if recipe.output and recipe.output.regroups:
         raise RecipeError(
             "this needs all rows, and an unbounded source never ends. Leave it out, and run "

@@ -129,7 +129,7 @@ class Job:
     ) -> Iterator[Chunk]:
         """The rows that the shared row steps leave."""
         for chunk in self.chunks(work.task, later):
-            for done in self.processor.select(chunk, work.duplicates):
+            for done in self.processor.select(chunk, work.duplicates, work.task.source):
                 tally.add(done.counts, done.rejects)
                 yield replace(done.inputs, rejects=())
 

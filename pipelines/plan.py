@@ -88,7 +88,7 @@ class Plan:
         history = self.inputs.split_history
         if history is None:
             return None
-        return history.rule(self.recipe, self.schema if history.split.by else self.scan.schema)
+        return history.rule(self.recipe, self.schema if history.split.columns else self.scan.schema)
 
     @property
     def is_fitted(self) -> bool:
@@ -115,12 +115,22 @@ class Plan:
         recipe, schemas = self.recipe, list(map(self.output_schema, self.views))
         if history := self.inputs.split_history:
             history.check(self.scan, self.inputs.added_columns)
+            if not history.split.is_hashed:
+                with under("split"):
+                    history.split.assign(
+                        [
+                            pa.nulls(0, self.schema.field(name).type)
+                            for name in history.split.columns or ()
+                        ]
+                    )
         if frozen := self.inputs.frozen:
             chains = {name: view.chains for name, view in self.views.items()}
             rows = {name: key_of(view.rows) for name, view in self.views.items()}
             frozen.check(chains, rows, self.schema)
             frozen.check_derivations({name: view.derivations for name, view in self.views.items()})
-        elif self.is_fitted and recipe.statistics.split not in recipe.split_names:
+        elif self.is_fitted and not (
+            recipe.has_open_splits or recipe.statistics.split in recipe.split_names
+        ):
             raise RecipeError(
                 f"statistics come from the split {quote(recipe.statistics.split)}, but the splits "
                 f"are: {', '.join(recipe.split_names)}. Name one with statistics: {{split: NAME}}.",
@@ -129,7 +139,8 @@ class Plan:
         self.inputs.statistics_files  # noqa: B018 - a pattern that matches nothing is refused here
         if recipe.output:
             with under("output"):
-                recipe.output.check_splits(recipe.split_names)
+                if not recipe.has_open_splits:
+                    recipe.output.check_splits(recipe.split_names)
                 if window := recipe.output.window:
                     with under("window"):
                         if window.column in self.inputs.added_columns:

@@ -13,14 +13,14 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pyarrow as pa
 
-from shardmill.arrow.arrays import Ints, Mask
+from shardmill.arrow.arrays import Mask
 from shardmill.arrow.conversion import convert
 from shardmill.arrow.hashing import Hashes
 from shardmill.arrow.types import type_name
 from shardmill.chunks import Chunk, Counts, Reject
 from shardmill.errors import RecipeError, list_names, quote
 from shardmill.pipelines.reader import row_ids
-from shardmill.transforms.rows.split import TRAIN, Split
+from shardmill.transforms.rows.split import TRAIN, Assignment, Split
 from shardmill.transforms.rows.steps import Dedup, Filter, RowStep, Steps, key_of
 from shardmill.transforms.transform import FittedTransform
 from shardmill.transforms.variants import SharedCopy
@@ -28,6 +28,7 @@ from shardmill.units import count_of
 
 Duplicates = Mapping[str, Hashes]
 """The sorted ids of the rows that each `dedup` leaves out, by the key of the steps up to it."""
+NO_SPLIT = "later than every split"
 NO_DUPLICATES: Duplicates = types.MappingProxyType({})
 
 
@@ -88,22 +89,32 @@ class Processor:
             pa.schema(map(schema.field, inputs)), steps, transform=transform, features=features
         )
 
-    def process(self, chunk: Chunk, duplicates: Duplicates = NO_DUPLICATES) -> Iterator[Processed]:
+    def up_to(self, steps: Steps) -> "Processor":
+        """For a pass that runs only some steps, and so may lack the columns that follow them."""
+        return replace(self, steps=steps, split=None, further_steps=())
+
+    def process(
+        self, chunk: Chunk, duplicates: Duplicates = NO_DUPLICATES, source: int | None = None
+    ) -> Iterator[Processed]:
         """Both halves, in pieces whose features fit in memory. There is at least one."""
         assert self.transform is not None
-        for selected in self.select(chunk, duplicates):
+        for selected in self.select(chunk, duplicates, source):
             for number, piece in enumerate(selected.inputs.pieces(self.transform.rows_at_a_time)):
                 done = self.apply(piece, duplicates)
                 counts = done.counts if number else Counts.total([selected.counts, done.counts])
                 yield replace(done, counts=counts)
 
-    def select(self, chunk: Chunk, duplicates: Duplicates = NO_DUPLICATES) -> Iterator[Processed]:
+    def select(
+        self, chunk: Chunk, duplicates: Duplicates = NO_DUPLICATES, source: int | None = None
+    ) -> Iterator[Processed]:
         """Counts the chunk's rows and its rejects, and runs the shared row steps.
 
-        It gives one result, unless a step repeats rows. Then only the counts' total adds up.
+        It gives one result, unless a step repeats rows. Then only the counts' total adds up. With
+        the number of the chunk's `source`, it also takes out the rows that have no split.
         """
         counts = [Counts(read=len(chunk.batch) + len(chunk.rejects)), *chunk.passed_over]
         for piece in self._after_steps(0, replace(chunk, passed_over=()), duplicates, counts):
+            piece = self._with_a_split(source, piece, counts)
             piece = self._without_failing_conditions(piece, duplicates)
             yield Processed(piece, Counts.total([*counts, Counts(rejected=len(piece.rejects))]))
             counts.clear()
@@ -182,25 +193,40 @@ class Processor:
     ) -> pa.RecordBatch:
         return batch.filter(self.mask(further, batch, duplicates)) if further else batch
 
-    def splits_of(self, source: int) -> list[str]:
-        own = self.source_splits[source]
-        return [own] if own else self.split.names if self.split else [TRAIN]
+    def may_have(self, split: str, source: int) -> bool:
+        """Whether any of a source's rows can be in a split."""
+        if rule := self._rule_for(source):
+            return rule.is_open or split in rule.declared
+        return split == (self.source_splits[source] or TRAIN)
 
-    def assign(self, source: int, batch: pa.RecordBatch) -> Ints:
-        """For each row, the position of its split in `splits_of`."""
-        if self.split is None or len(self.splits_of(source)) == 1:
-            return np.zeros(batch.num_rows, np.int64)
-        return self.split.assign(self.columns(batch, self.split.by))
+    def assign(self, source: int, batch: pa.RecordBatch) -> Assignment:
+        if (rule := self._rule_for(source)) is None:
+            return Assignment([self.source_splits[source] or TRAIN], np.zeros(len(batch), np.int64))
+        return rule.assign(self.columns(batch, rule.columns))
 
     def in_split(self, split: str, source: int, batch: pa.RecordBatch) -> Mask:
-        return self.assign(source, batch) == self.splits_of(source).index(split)
+        splits, owners, _ = self.assign(source, batch)
+        return owners == splits.index(split) if split in splits else np.zeros(len(batch), bool)
 
     def by_split(self, source: int, done: Processed) -> dict[str, pa.RecordBatch]:
         assert done.rows is not None
-        if len(splits := self.splits_of(source)) == 1:
+        splits, owners, _ = self.assign(source, done.inputs.batch)
+        if len(splits) == 1:
             return {splits[0]: done.rows}
-        owners = self.assign(source, done.inputs.batch)
         return {split: done.rows.filter(owners == n) for n, split in enumerate(splits)}
+
+    def _rule_for(self, source: int) -> Split | None:
+        return None if self.source_splits[source] else self.split
+
+    def _with_a_split(self, source: int | None, chunk: Chunk, counts: list[Counts]) -> Chunk:
+        """Takes out the rows that have none. A hash gives every row one."""
+        if source is None or (rule := self._rule_for(source)) is None or rule.is_hashed:
+            return chunk
+        _, owners, faults = self.assign(source, chunk.batch)
+        kept = np.delete(owners >= 0, list(faults))
+        if not kept.all():
+            counts.append(Counts(filtered={NO_SPLIT: int((~kept).sum())}))
+        return chunk.reject(faults).keep(kept)
 
     def columns(self, batch: pa.RecordBatch, names: Iterable[str] | None) -> list[pa.Array]:
         """Without names, all of the sources', in an order that does not depend on the files."""

@@ -48,8 +48,8 @@ class SourceSample:
 
     def read(self, task: Task) -> Iterator[Chunk]:
         """Counts the rows, and keeps none."""
-        chunks = self.plan.reader.chunks(task)
-        for done in itertools.chain.from_iterable(map(self.processor.select, chunks)):
+        select = functools.partial(self.processor.select, source=task.source)
+        for done in itertools.chain.from_iterable(map(select, self.plan.reader.chunks(task))):
             self.tally.add(done.counts, done.rejects)
             self.rejects += done.rejects[: _REJECTS_KEPT - len(self.rejects)]
             yield done.inputs
@@ -61,11 +61,11 @@ class SourceSample:
     def statistics_rows(self) -> Iterator[Chunk]:
         split, processor = self.plan.recipe.statistics.split, self.processor
         for task, chunk in self.chunks:
-            if split in processor.splits_of(task.source):
+            if processor.may_have(split, task.source):
                 yield chunk.keep(processor.in_split(split, task.source, chunk.batch))
 
     def fit(self, chains: Sequence[Chain] | None = None) -> Known:
-        known, schema = self.plan.inputs.loaded, self.plan.schema
+        known, schema = self.plan.inputs.known_ahead, self.plan.schema
         chains = self.plan.chains if chains is None else chains
         for each in passes_of(chains, bool(self.plan.recipe.bad_rows.max)):
             summarizer = PassSummarizer(self.processor, schema, each, known)

@@ -49,7 +49,8 @@ class SplitHistory:
 
     def rule(self, recipe: Recipe, schema: pa.Schema) -> SplitRule:
         assert recipe.split is not None
-        keys = pa.schema(each for each in schema if each.name in (self.split.by or schema.names))
+        hashed = (self.split.by or schema.names) if self.split.is_hashed else ()
+        keys = pa.schema(each for each in schema if each.name in hashed)
         by = self.earlier.by if self.earlier else None
         return SplitRule(options=recipe.split.options(), by=by, key_schema=schema_to_text(keys))
 

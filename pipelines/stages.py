@@ -39,6 +39,7 @@ class State:
     """How many the pass has found, and the first."""
     fit: StoredFit | None = None
     receipts: Sequence[Receipt] = ()
+    splits: Sequence[str] = ()
     drift: Drift = field(default_factory=dict)
     regrouping: "Regrouping | None" = None
 

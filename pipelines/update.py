@@ -255,7 +255,7 @@ class Update:
             launcher = Launcher(Runner(settings.beam_args), *how, dependencies_of(plan))
             try:
                 with recalled.fitting():
-                    launcher.run(stages, State(plan.schema, known=plan.inputs.loaded, fit=fit))
+                    launcher.run(stages, State(plan.schema, known=plan.inputs.known_ahead, fit=fit))
             finally:
                 self.rows_scanned += monitor.rows_scanned
                 sharing.release()

@@ -32,6 +32,7 @@ from shardmill.pipelines.stages import Reduce, Stage, State
 from shardmill.pipelines.tally import Tally
 from shardmill.recipe.variants import BASE
 from shardmill.transforms.feature import Chain
+from shardmill.transforms.rows.split import refuse_too_many
 from shardmill.transforms.rows.steps import key_of
 from shardmill.transforms.sharing import shared
 from shardmill.transforms.statistics.drift import Drift, DriftMeter, total_drift
@@ -50,6 +51,7 @@ class Target:
     folder: DatasetFolder
     output: Output
     splits: Sequence[str]
+    """Those that the recipe names. A column's values may name more."""
     manifest: Manifest
     """With the recipe and the rule for the split."""
     earlier: Manifest | None
@@ -178,18 +180,20 @@ class _TaskWriter:
                 lambda: DriftMeter(transform_in(target.folder, fit), job.uses_kernels),
             )
         how = target.output.first_format, transform.output_schema, target.output.shard_size
-        series = {s: ShardSeries(target.folder, s, stem, *how) for s in processor.splits_of(source)}
+        series: dict[str, ShardSeries] = {}
         rejects = target.rejects()
         with contextlib.ExitStack() as unfinished:
             unfinished.callback(rejects.discard)
-            for each in series.values():
-                unfinished.callback(each.discard)
             for chunk in job.chunks(work.task):
-                for done in processor.process(chunk, work.duplicates):
+                for done in processor.process(chunk, work.duplicates, source):
                     tally.add(done.counts, done.rejects)
                     for reject in done.rejects:
                         rejects.write(reject)
                     for split, rows in processor.by_split(source, done).items():
+                        if split not in series:
+                            series[split] = ShardSeries(target.folder, split, stem, *how)
+                            unfinished.callback(series[split].discard)
+                            refuse_too_many(list(series))
                         series[split].write(rows)
                     if meter and done.counts.written:
                         meter.add(merges, done.inputs.batch)
@@ -200,7 +204,12 @@ class _TaskWriter:
     def settle(self, reports: list[TaskReport], state: State) -> State:
         _refuse_no_rows(self.job.settle(reports).counts)
         receipts, drifts = zip(*(report.result for report in reports), strict=True)
-        state = replace(state, duplicates={}, receipts=receipts, drift=total_drift(drifts))
+        found = sorted({shard.split for each in receipts for shard in each.shards})
+        refuse_too_many(splits := list(dict.fromkeys([*self.target.splits, *found])))
+        self.target.output.check_splits(splits)
+        state = replace(
+            state, duplicates={}, receipts=receipts, drift=total_drift(drifts), splits=splits
+        )
         if not self.target.output.regroups:
             return state
         return regroup_staged(self._writer(state), self.target.output, state)
@@ -216,7 +225,7 @@ class _TaskWriter:
 
     def _writer(self, state: State) -> DatasetWriter:
         target, schema = self.target, self._transform(state.fit).output_schema
-        return DatasetWriter(target.folder, target.output.format, schema, target.splits)
+        return DatasetWriter(target.folder, target.output.format, schema, state.splits)
 
 
 def commit_fit_stage(job: Job, target: Target) -> Stage:

@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator
 
 from shardmill.arrow.hashing import digest
 from shardmill.arrow.padding import with_pad_id
+from shardmill.arrow.types import type_name
 from shardmill.errors import KeyPath, RecipeError, quote, under
 from shardmill.options import OneOrMore, Options, Plugin
 from shardmill.transforms.op import OPS, ArrowOp, Given, Op, Statistics, ValueType
@@ -50,6 +51,8 @@ class Step:
     """The same for steps that compute the same, in any feature of any variant."""
     at: KeyPath
     """Its place within its feature's entry."""
+    group: str = ""
+    """The same for steps that share their statistics."""
 
     @property
     def needs_a_pass(self) -> bool:
@@ -67,7 +70,14 @@ class Chain:
     """What chooses the rows for its statistics, among those that all features have."""
 
     @classmethod
-    def of(cls, name: str, feature: Feature, selection: tuple[RowStep, ...] = ()) -> "Chain":
+    def of(
+        cls,
+        name: str,
+        feature: Feature,
+        selection: tuple[RowStep, ...] = (),
+        groups: Mapping[str, str] | None = None,
+    ) -> "Chain":
+        """`groups` has, for each name that ops share, a key of all the values that enter them."""
         if len(feature.ops) > MAX_OPS:
             raise RecipeError(f"a feature may have {MAX_OPS} ops at most.", (name, "ops"))
         column, *more = feature.from_ or (name,)
@@ -83,7 +93,9 @@ class Chain:
             others = (*([] if steps else more), *op.other_columns())
             rows = key_of(selection) if op.summarizer() else ""
             key = digest(key, op.as_entry(), others, rows, *([op.version] if op.version else []))
-            steps.append(Step(op, others, key, at))
+            group = (groups or {}).get(op.shares or "", "")
+            key = digest(key, group) if group else key
+            steps.append(Step(op, others, key, at, group))
         return cls(name, column, tuple(steps), feature.options(), selection)
 
     @functools.cached_property
@@ -116,6 +128,9 @@ class Chain:
     def is_kept(self) -> bool:
         """Whether it has no ops, and so bypasses the graph."""
         return all(isinstance(step.op, Stack) for step in self.steps)
+
+    def passes_before(self, position: int) -> int:
+        return sum(step.needs_a_pass for step in self.steps[:position])
 
     def key_before(self, position: int) -> str:
         """Names the values that enter a step."""
@@ -162,7 +177,33 @@ def chains_of(
                     raise RecipeError(f"{problem} Give one another name.", (name, "ops", number))
                 update = {"from_": feature.from_ or (name,), "ops": (*feature.ops[:number], *own)}
                 chains.append(Chain.of(added, feature.model_copy(update=update), selection))
-    return chains
+    if not (groups := _shared_groups(chains)):
+        return chains
+    return [Chain.of(each.name, Feature(**each.entry), selection, groups) for each in chains]
+
+
+def _shared_groups(chains: Sequence[Chain]) -> dict[str, str]:
+    members = dict[str, list[tuple[Chain, int]]]()
+    for chain in chains:
+        for position, step in enumerate(chain.steps):
+            if step.op.shares:
+                members.setdefault(step.op.shares, []).append((chain, position))
+    for name, ((first, place), *others) in members.items():
+        for chain, position in others:
+            step, problem = chain.steps[position], None
+            if step.op != first.steps[place].op:
+                problem = "has other options. Give both the same"
+            elif chain.passes_before(position) != first.passes_before(place):
+                problem = "follows another number of fitted ops. Fit as many ahead of each"
+            if problem:
+                sharer = f"{quote(first.name)} shares {quote(name)} with this, and"
+                raise RecipeError(f"{sharer} {problem}.", (chain.name, *step.at))
+    return {
+        name: digest(
+            own[0][0].steps[own[0][1]].op.as_entry(), sorted({c.key_before(n) for c, n in own})
+        )
+        for name, own in members.items()
+    }
 
 
 def kinds_of(schema: pa.Schema) -> dict[str, pa.DataType]:
@@ -172,11 +213,33 @@ def kinds_of(schema: pa.Schema) -> dict[str, pa.DataType]:
 def output_schema(chains: Iterable[Chain], schema: pa.Schema, known: Known) -> pa.Schema:
     """Its fields say how lists of ids are padded."""
     kinds = kinds_of(schema)
-    types = {chain.name: chain.types(kinds, known)[-1].type for chain in chains}
+    chains = list(chains)
+    given = {chain.name: chain.types(kinds, known) for chain in chains}
+    _check_shared_types(chains, given)
+    types = {name: own[-1].type for name, own in given.items()}
     return pa.schema(
         with_pad_id(pa.field(name, own.kind), 0 if own.ids is None else own.pad_id)
         for name, own in types.items()
     )
+
+
+def _check_shared_types(chains: Iterable[Chain], types: Mapping[str, Sequence[Given]]) -> None:
+    first: dict[str, tuple[str, pa.DataType]] = {}
+    for chain in chains:
+        for step, given in zip(chain.steps, types[chain.name], strict=False):
+            if step.group:
+                name, kind = first.setdefault(step.group, (chain.name, given.type.element))
+                if _category_type(kind) != _category_type(given.type.element):
+                    raise RecipeError(
+                        f"this is given {type_name(given.type.element)}, and {quote(name)}, which "
+                        f"shares its {step.op.name}, {type_name(kind)}. Declare one type for both.",
+                        (chain.name, *step.at),
+                    )
+
+
+def _category_type(kind: pa.DataType) -> pa.DataType:
+    """Integers of any width are the same categories."""
+    return pa.int64() if pa.types.is_integer(kind) and kind != pa.uint64() else kind
 
 
 def load_files(

@@ -92,6 +92,8 @@ class Given:
     """The types of the further columns that it takes."""
     statistics: Statistics | None = None
     """None until the op is fitted."""
+    earlier: Statistics | None = None
+    """While it is fitted, those of the output's last fit, for an op that builds on them."""
 
 
 @dataclass(frozen=True)
@@ -159,6 +161,11 @@ class Op(Plugin):
 
     def summarizer(self) -> Summarizer | None:
         """What a full pass must collect for it, if anything."""
+        return None
+
+    @property
+    def shares(self) -> str | None:
+        """Ops of one variant that give the same name are fitted once, on the values of them all."""
         return None
 
     def summary_rows_needed(self) -> int | None:

@@ -161,12 +161,13 @@ class StreamWorker:
         """Transforms and encodes. Several threads may call it."""
         job, processor, window = self._job, self._processor, self._job.output.window
         refuse_good_rows(chunk.rejects, job.scan.schema, job.declared)
-        pieces, splits, parts = list(processor.process(chunk)), processor.splits_of(source), []
+        pieces, parts = list(processor.process(chunk, source=source)), []
         for done in pieces:
             assert done.rows is not None
             inputs = done.inputs.batch
             starts = window.starts(inputs) if window else np.zeros(len(inputs), np.int64)
-            groups = starts * len(splits) + processor.assign(source, inputs)
+            splits, owners, _ = processor.assign(source, inputs)
+            groups = starts * len(splits) + owners
             for group in np.unique(groups).tolist():
                 (start, split), own = divmod(group, len(splits)), groups == group
                 rows = done.rows if own.all() else done.rows.filter(own)

@@ -144,11 +144,13 @@ OneOrMore = Annotated[
 """One name or a list of names."""
 
 
+def is_split_name(name: str) -> bool:
+    is_plain = re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", name)
+    return bool(is_plain) and name not in ("rejects", "transform")
+
+
 def _usable_as_folder(name: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", name) or name in (
-        "rejects",
-        "transform",
-    ):
+    if not is_split_name(name):
         raise ValueError(
             f"{quote(name)} cannot name a split, which is also a folder. Use letters, digits, "
             '- and _, and neither "rejects" nor "transform"'

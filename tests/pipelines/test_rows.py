@@ -110,7 +110,8 @@ def test_the_split_hash_is_the_documented_one():
     ids = [f"id{n}" for n in range(200)]
     points = [xxhash.xxh3_64_intdigest(f"{len(each)}:{each}".encode(), 7) / 2**64 for each in ids]
     expected = ["a" if point < 0.25 else "b" if point < 0.5 else "train" for point in points]
-    assert [split.names[n] for n in split.assign([pa.array(ids)])] == expected
+    found = split.assign([pa.array(ids)])
+    assert [found.splits[n] for n in found.owners] == expected
 
 
 @given(tables.batches())

@@ -1,16 +1,17 @@
 """Ops that give each distinct value an id."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pydantic import model_validator
+from pydantic import Field, StrictBool, model_validator
 
 from shardmill.arrow.arrays import Array, Mask
 from shardmill.arrow.padding import NO_CLASS
-from shardmill.errors import UsageError
+from shardmill.arrow.types import is_text, type_name
+from shardmill.errors import RecipeError, UsageError
 from shardmill.frameworks import Tensor, tf
 from shardmill.options import Count, PositiveCount
 from shardmill.transforms.kernel import ArrowColumn, KernelContext
@@ -48,6 +49,27 @@ def pad_id_for(first_token: str | None) -> int | None:
 class CategoryOp(GraphOp):
     takes_categories = True
 
+    keep_ids: StrictBool = False
+    """A later build keeps every id that its output has given, and new values get the next ones."""
+
+    def after_earlier(
+        self, ranked: pa.RecordBatch, summary: pa.RecordBatch, given: Given
+    ) -> pa.RecordBatch:
+        """Puts the tokens that have an id already in front, also those that no row has now."""
+        if given.earlier is None:
+            return ranked
+        old, kind = given.earlier[TOKEN], given.type.element
+        is_spelt = pa.types.is_integer(old.type) and (is_text(kind) or pa.types.is_integer(kind))
+        if old.type != kind and not (is_spelt or form_of(old.type) == form_of(kind) == "float64"):
+            raise RecipeError(
+                f"keep_ids has given ids to values of {type_name(old.type)}, and the column is now "
+                f"{type_name(kind)}. Declare the earlier type, or choose another output path."
+            )
+        tokens = to_form(old.cast(kind) if is_text(kind) else old)
+        counts = summary["count"].take(pc.index_in(tokens, summary["value"])).fill_null(0)
+        new = ranked.filter(pc.invert(pc.is_in(ranked["value"], tokens)))
+        return pa.concat_batches([pa.record_batch({"value": tokens, "count": counts}), new])
+
     def check_input(self, given: Given) -> None:
         super().check_input(given)
         if pa.types.is_decimal(given.type.element):
@@ -78,12 +100,22 @@ class Vocabulary(CategoryOp):
     """Spreads unknown tokens by hash over this many ids after the last token's, in place of 1."""
     file: str | None = None
     """Takes the tokens from a file and not from the data: one a line, in the order of their ids."""
+    shared: Annotated[str, Field(min_length=1)] | None = None
+    """Features that give the same name have one vocabulary, counted over all of them."""
 
     @model_validator(mode="after")
     def _counts_only_without_file(self) -> Self:
         if self.file and self.min_count > 1:
             raise ValueError("a file has no counts, so min_count cannot apply")
+        if self.file and (self.shared or self.keep_ids):
+            raise ValueError("a file fixes the ids already, so shared and keep_ids cannot apply")
+        if self.keep_ids and self.oov_buckets:
+            raise ValueError("new tokens would take the ids of oov_buckets. Leave one of them out")
         return self
+
+    @property
+    def shares(self) -> str | None:
+        return self.shared
 
     def result(self, given: Given) -> ValueType:
         if given.statistics is None:
@@ -109,16 +141,18 @@ class Vocabulary(CategoryOp):
         return None if self.file else ValueCounts()
 
     def summary_rows_needed(self) -> int | None:
-        return self.size
+        return None if self.keep_ids else self.size
 
     def fit(self, summary: pa.RecordBatch, given: Given) -> Statistics:
-        kept = commonest(summary, self.size, self.min_count)
+        kept = self.after_earlier(commonest(summary, self.size, self.min_count), summary, given)
+        if given.earlier and self.size:
+            kept = kept[: max(self.size, len(given.earlier[TOKEN]))]
         values = {
             "first_id": FIRST_TOKEN_ID,
             "tokens": len(kept),
             "coverage": total_count(kept) / total_count(summary),
         }
-        return Statistics(values, _token_table(kept, given))
+        return Statistics(values, _token_table(kept, given, self.keep_ids or bool(self.shared)))
 
     def drift(self, summary: pa.RecordBatch, statistics: Statistics) -> dict[str, float] | None:
         unknown = summary.filter(
@@ -188,7 +222,10 @@ class Label(CategoryOp):
         keys = summary["value"]
         is_unsigned = pa.types.is_uint64(given.type.element)
         classes = summary.take(pc.sort_indices(keys.view(pa.uint64()) if is_unsigned else keys))
-        return Statistics({"first_id": 0, "classes": len(classes)}, _token_table(classes, given))
+        classes = self.after_earlier(classes, summary, given)
+        return Statistics(
+            {"first_id": 0, "classes": len(classes)}, _token_table(classes, given, self.keep_ids)
+        )
 
     def apply(self, column: Column, context: Context) -> Column:
         positions = context.token_positions(column)
@@ -229,8 +266,10 @@ def hash_buckets(values: Tensor, buckets: int) -> Tensor:
     return tf.strings.to_hash_bucket_fast(text, buckets)
 
 
-def _token_table(summary: pa.RecordBatch, given: Given) -> pa.RecordBatch:
+def _token_table(summary: pa.RecordBatch, given: Given, is_mixed: bool) -> pa.RecordBatch:
     element = given.type.element
     # Between ops a float32 is held as a float64, which must not be rounded here.
     kind = pa.float64() if pa.types.is_floating(element) else element
+    # Another feature, or an earlier build, may have had wider integers.
+    kind = pa.int64() if is_mixed and pa.types.is_integer(kind) and kind != pa.uint64() else kind
     return pa.record_batch({"token": from_form(summary["value"], kind), "count": summary["count"]})

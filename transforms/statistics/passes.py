@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from shardmill.arrow.hashing import digest
 from shardmill.errors import DataError, quote
-from shardmill.transforms.feature import Chain, Known, kinds_of
+from shardmill.transforms.feature import Chain, Known, Step, kinds_of
 from shardmill.transforms.op import Statistics
 from shardmill.transforms.program import partial_routes, rows_at_a_time, run_routes
 from shardmill.transforms.rows.steps import RowStep, key_of
@@ -33,7 +33,15 @@ class Need:
     key: str
     summarizer: Summarizer
     users: tuple[tuple[Chain, int], ...]
-    """Each is a chain and a position in it. The same values enter all of them."""
+    """Each is a chain and a position in it. The same values enter all, unless they share a name."""
+
+    @property
+    def inputs(self) -> dict[str, tuple[Chain, int]]:
+        """One user for each different run of values that the summary covers, under a key."""
+        found = {
+            chain.key_before(position): (chain, position) for chain, position in self.users[::-1]
+        }
+        return {f"{self.key} {key}": found[key] for key in sorted(found)}
 
     @property
     def selection(self) -> tuple[RowStep, ...]:
@@ -41,15 +49,18 @@ class Need:
 
     def cache_key(self, known: Known) -> str:
         """Also changes with the statistics, files and code of the ops ahead of it."""
-        chain, position = self.users[0]
-        return digest(
-            self.key, [known[s.key].key for s in chain.steps[:position] if s.key in known]
-        )
+        ahead = (step for chain, stop in self.inputs.values() for step in chain.steps[:stop])
+        return digest(self.key, [known[step.key].key for step in ahead if step.key in known])
 
     @property
     def rows(self) -> int | None:
         wanted = [chain.steps[position].op.summary_rows_needed() for chain, position in self.users]
         return None if None in wanted else max(filter(None, wanted))
+
+
+def earlier_key(step: Step) -> str:
+    """Under this a fit knows what `Given.earlier` has."""
+    return f"earlier {step.group or step.key}"
 
 
 def needs_by_pass(chains: Iterable[Chain]) -> list[list[Need]]:
@@ -66,7 +77,7 @@ def needs_by_pass(chains: Iterable[Chain]) -> list[list[Need]]:
             assert summarizer is not None
             kind = type(summarizer).__name__
             key = digest(
-                chain.key_before(position),
+                step.group or chain.key_before(position),
                 kind,
                 summarizer.options(),
                 step.others,
@@ -124,7 +135,7 @@ def passes_of(chains: Sequence[Chain], sets_rows_aside: bool) -> list[FitPass]:
         return list(map(FitPass, by_pass))
     # For each op that can refuse a row, how many passes come before its values are known.
     depths = [
-        sum(each.needs_a_pass for each in chain.steps[:position])
+        chain.passes_before(position)
         for chain in chains
         for position, step in enumerate(chain.steps)
         if step.op.refuses
@@ -163,8 +174,8 @@ class BatchSummarizer:
     def __init__(
         self, needs: Sequence[Need], schema: pa.Schema, known: Known, uses_kernels: bool = False
     ) -> None:
-        self._needs = needs
-        kinds, stops = kinds_of(schema), {need.key: need.users[0] for need in needs}
+        self._inputs = [(need, key, user) for need in needs for key, user in need.inputs.items()]
+        kinds, stops = kinds_of(schema), {key: user for _, key, user in self._inputs}
         self._routes = partial_routes(stops, kinds, known, uses_kernels)
         self._rows = rows_at_a_time(c.types(kinds, known)[: stop + 1] for c, stop in stops.values())
 
@@ -180,10 +191,9 @@ class BatchSummarizer:
         outcome = run_routes(self._routes, batch)
         if outcome.faults and on_fault:
             on_fault()
-        for need in self._needs:
-            chain, position = need.users[0]
-            columns = [outcome.columns[need.key], *map(batch.column, chain.steps[position].others)]
-            if faults := outcome.faults.get(need.key):
+        for need, key, (chain, position) in self._inputs:
+            columns = [outcome.columns[key], *map(batch.column, chain.steps[position].others)]
+            if faults := outcome.faults.get(key):
                 sound = np.setdiff1d(np.arange(len(batch)), list(faults))
                 columns = [column.take(sound) for column in columns]
             running.of(need).add_values(*columns)
@@ -214,7 +224,10 @@ def fit_pass(
                 if summary is None or need.summarizer.is_empty(summary):
                     raise DataError("has no usable value")
                 if step.key not in fitted:
-                    fitted[step.key] = step.op.fit(summary, chain.types(kinds, known)[position])
+                    given = replace(
+                        chain.types(kinds, known)[position], earlier=known.get(earlier_key(step))
+                    )
+                    fitted[step.key] = step.op.fit(summary, given)
             except DataError as error:
                 raise DataError(
                     f"feature {quote(chain.name)}: {step.op.name} cannot be fitted, because column "

@@ -73,7 +73,7 @@ def findings(plan: Plan) -> dict[str, Any]:
             for chain, kind in zip(plan.views[BASE].chains, types, strict=True)
         },
         "variants": list(plan.views)[1:],
-        "splits": plan.recipe.split_names,
+        "splits": plan.recipe.describe_splits(),
         "statistics_passes": len(needs_by_pass(plan.chains)),
     }
 

@@ -53,7 +53,8 @@ def _rows(sample: SourceSample, wanted: int) -> Iterator[dict[str, Any]]:
         chunk = chunk.keep(sample.processor.mask(plan.views[BASE].rows, chunk.batch))
         batch = chunk.batch.slice(0, wanted)
         wanted -= len(batch)
-        outcome, owners = run_routes(routes, batch), sample.processor.assign(task.source, batch)
+        outcome = run_routes(routes, batch)
+        splits, owners, _ = sample.processor.assign(task.source, batch)
         for row in range(len(batch)):
             origin, features = chunk.locate(row), {}
             for chain in chains:
@@ -69,7 +70,7 @@ def _rows(sample: SourceSample, wanted: int) -> Iterator[dict[str, Any]]:
             faults = {own[row]: None for own in outcome.faults.values() if row in own}
             yield {
                 "origin": str(origin),
-                "split": sample.processor.splits_of(task.source)[owners[row]],
+                "split": splits[owners[row]],
                 "features": features,
                 "faults": [str(Reject(origin, fault)) for fault in faults],
             }

@@ -151,7 +151,7 @@ class Stream(Record):
 
 
 class SplitRule(Record):
-    """How rows were split by hash. A copy has it too, though it has no recipe."""
+    """How rows were split. A copy has it too, though it has no recipe."""
 
     options: dict[str, Any]
     """The recipe's `split`."""

@@ -58,6 +58,9 @@ def _gaps(recipe: Mapping[str, Any]) -> Iterator[Gap]:
     if len((split := recipe.get("split") or {}).get("fractions", ())) > 1:
         cause = f"the recipe's split divides them by a hash of {_named(split)}"
         yield Gap(cause, _SPLIT_BY_SOURCE, keys(split))
+    if column := split.get("column"):
+        showing = [_features_showing(column, recipe.get("features"))]
+        yield Gap(f"the recipe's split divides them by {column}", "split by time", showing, True)
     for step in recipe["rows"]:
         sample = step.get("sample") if isinstance(step, Mapping) else None
         if sample and sample.get("fraction") != 1:

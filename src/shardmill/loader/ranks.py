@@ -75,7 +75,7 @@ def find_duplicates(reader: "SplitReader", partitions: Sequence[Sequence[Partiti
     tasks, state = make_tasks(partitions, 0), State()
     with tempfile.TemporaryDirectory(prefix="shardmill-") as folder:
         for steps in dedups_in([(*reader.processor.steps, *reader.further)]):
-            before = SplitReader(reader.reader, replace(reader.processor, steps=steps[:-1]))
+            before = SplitReader(reader.reader, reader.processor.up_to(steps[:-1]))
             read = functools.partial(_spill, before, steps[-1], fingerprint_buckets(tasks))
             stages = [Map(read, tasks, spill=folder), *compare_stages(steps, tasks, folder)]
             state = run_in_threads(stages, state)
@@ -169,7 +169,9 @@ class SplitReader:
     def _chunks_once(self, task: Task) -> Iterator[tuple[Chunk, int]]:
         seen, reads = 0, self.reader.chunks(task)
         for done in (
-            each for read in reads for each in self.processor.select(read, self.duplicates)
+            each
+            for read in reads
+            for each in self.processor.select(read, self.duplicates, task.source)
         ):
             chunk = done.inputs
             kept = self.processor.mask(self.further, chunk.batch, self.duplicates)
@@ -361,4 +363,4 @@ def tasks_of(reader: SplitReader, partitions: Sequence[Sequence[Partition]]) -> 
             places = enumerate(task.partitions, task.first_partition)
             found += [(task.source, place, (partition,)) for place, partition in places]
     tasks = (Task(number, *each) for number, each in enumerate(found))
-    return [task for task in tasks if reader.split in reader.processor.splits_of(task.source)]
+    return [task for task in tasks if reader.processor.may_have(str(reader.split), task.source)]

@@ -278,7 +278,7 @@ def stream(
             "its output with shardmill.open(path, follow=True)."
         )
     inputs = Inputs.of(recipe)
-    if split not in (splits := inputs.recipe.split_names):
+    if split not in (splits := recipe.split_names) and not recipe.has_open_splits:
         problem = f"no split {quote(split)}. The splits are: {', '.join(splits)}."
         raise UsageError(problem + did_you_mean(split, splits))
     if world_size > 1:

@@ -116,7 +116,7 @@ class Recipe(Options):
     rows: RowSteps = ()
     """Steps that choose rows, derive columns or repeat rows, before the split and the features."""
     split: Split | None = None
-    """Divides the rows by a stable hash. Without it every row is train."""
+    """Divides the rows by a stable hash, a column or their time. Without it every row is train."""
     statistics: StatisticsOptions = StatisticsOptions.model_construct()
     """Which rows the ops are fitted on, and where their summaries are kept."""
     features: Annotated[Features, Field(min_length=1)] | None = None
@@ -143,7 +143,7 @@ class Recipe(Options):
         parts = [
             f"from {list_names(source.name for source in self.sources)}",
             f"features: {list_names(self.features) if self.features else 'every column'}",
-            f"splits: {list_names(self.split_names)}",
+            f"splits: {list_names(self.describe_splits())}",
             *([f"variants: {list_names(self.variants)}"] if self.variants else []),
             *([f"{self.output.format.name} in {quote(self.output.path)}"] if self.output else []),
         ]
@@ -194,9 +194,20 @@ class Recipe(Options):
 
     @property
     def split_names(self) -> list[str]:
-        hashed = list(self.split.fractions) if self.split else [TRAIN]
-        names = [name for each in self.sources for name in ([each.split] if each.split else hashed)]
+        """Those that it names. `has_open_splits` says whether the data may name more."""
+        usual = self.split.declared if self.split else [TRAIN]
+        names = [name for each in self.sources for name in ([each.split] if each.split else usual)]
         return list(dict.fromkeys(names))
+
+    @property
+    def has_open_splits(self) -> bool:
+        return bool(self.split and self.split.is_open)
+
+    def describe_splits(self) -> list[str]:
+        return [
+            *self.split_names,
+            *[f"the values of {self.split and self.split.column}"] * self.has_open_splits,
+        ]
 
     @property
     def is_unbounded(self) -> bool:

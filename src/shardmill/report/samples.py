@@ -133,7 +133,7 @@ def _declarable(schema: pa.Schema) -> Iterator[tuple[str, str]]:
 
 def _read(plan: Plan, schema: pa.Schema, split: str) -> pa.RecordBatch:
     tasks = make_tasks(plan.inputs.partitions, largest=0)
-    tasks = [task for task in tasks if split in plan.processor.splits_of(task.source)]
+    tasks = [task for task in tasks if plan.processor.may_have(split, task.source)]
     # Small files are cheap, so more of them are read.
     count = min(len(tasks), max(_TASKS, SAMPLE_BYTES * len(tasks) // (1 + _size(tasks))), 256)
     places = np.linspace(0, len(tasks) - 1, count).round().astype(int)

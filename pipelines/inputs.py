@@ -21,7 +21,7 @@ from shardmill.recipe.variants import Resolved, resolve_variants
 from shardmill.storage.new_file import OWN_PATH
 from shardmill.transforms.derivations import Derivations
 from shardmill.transforms.feature import Chain, Known, chains_of, load_files
-from shardmill.transforms.op import Statistics
+from shardmill.transforms.op import FOLD, Statistics
 from shardmill.transforms.preprocessing_fn import LoadedFn
 from shardmill.transforms.rows.derive import Derive
 from shardmill.transforms.rows.steps import Dedup, RowStep
@@ -109,9 +109,13 @@ class Inputs:
         return any(isinstance(step, Dedup) for step, _ in self.row_steps())
 
     @property
+    def has_folds(self) -> bool:
+        return any(chain.has_folds for view in self.views.values() for chain in view.chains)
+
+    @property
     def goes_by_place(self) -> bool:
-        """Whether some row step knows a row by its place in its partition."""
-        return any(step.goes_by_place for step, _ in self.row_steps())
+        """Whether some row step or op knows a row by its place in its partition."""
+        return self.has_folds or any(step.goes_by_place for step, _ in self.row_steps())
 
     @functools.cached_property
     def plugin_code(self) -> list[object]:
@@ -159,7 +163,7 @@ class Inputs:
         )
         if self.frozen:
             exploded = {n for step in steps if not isinstance(step, Derive) for n in step.adds()}
-            types = {n: t for n, t in self.frozen.input_types.items() if n not in added}
+            types = {n: t for n, t in self.frozen.input_types.items() if n not in {*added, FOLD}}
             types |= {
                 n: t for n, t in self.frozen.derived_from.items() if n in used and n not in exploded
             }
@@ -215,7 +219,7 @@ class Inputs:
         for variant, view in self.views.items():
             for chain in view.chains:
                 at = (*self.variants[variant].at, "features", chain.name)
-                yield from ((name, at) for name in chain.columns)
+                yield from ((name, at) for name in (*chain.columns, *chain.fit_columns))
         for step, at in self.row_steps():
             yield from ((name, at) for name in step.columns() or ())
         if self.preprocessing:

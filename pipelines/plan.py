@@ -25,6 +25,7 @@ from shardmill.recipe.model import Recipe
 from shardmill.recipe.variants import BASE
 from shardmill.transforms.derivations import Derivations
 from shardmill.transforms.feature import Chain, Feature, chains_of, output_schema
+from shardmill.transforms.op import FOLD
 from shardmill.transforms.rows.explode import Explode
 from shardmill.transforms.rows.steps import Dedup, RowStep, key_of
 from shardmill.transforms.statistics.passes import FitPass, passes_of
@@ -53,7 +54,10 @@ class Plan:
             _check_columns(inputs, scan)
             inputs = _parsing_kept_text(inputs, scan)
             schemas = _try_row_steps(inputs, scan)
-            plan = cls(inputs, scan, schemas[-1], _whole_views(inputs, schemas))
+            schema = (
+                schemas[-1].append(pa.field(FOLD, pa.int64())) if inputs.has_folds else schemas[-1]
+            )
+            plan = cls(inputs, scan, schema, _whole_views(inputs, schemas))
             plan._check()
         return plan
 
@@ -80,6 +84,7 @@ class Plan:
             _processor(self.inputs, self.scan),
             selections=selections,
             added_types=added,
+            folded_split=self.recipe.statistics.split if self.inputs.has_folds else None,
             further_steps=list({key_of(steps): steps for steps in further if steps}.values()),
         )
 

@@ -15,13 +15,14 @@ import pyarrow as pa
 
 from shardmill.arrow.arrays import Mask
 from shardmill.arrow.conversion import convert
-from shardmill.arrow.hashing import Hashes
+from shardmill.arrow.hashing import Hashes, mix, seed_from
 from shardmill.arrow.types import type_name
 from shardmill.chunks import Chunk, Counts, Reject
 from shardmill.errors import RecipeError, list_names, quote
 from shardmill.pipelines.reader import row_ids
+from shardmill.transforms.op import FOLD
 from shardmill.transforms.rows.split import TRAIN, Assignment, Split
-from shardmill.transforms.rows.steps import Dedup, Filter, RowStep, Steps, key_of
+from shardmill.transforms.rows.steps import POSITION, Dedup, Filter, RowStep, Steps, key_of
 from shardmill.transforms.transform import FittedTransform
 from shardmill.transforms.variants import SharedCopy
 from shardmill.units import count_of
@@ -64,6 +65,8 @@ class Processor:
     """Of the columns that row steps add, as the plan has found them."""
     further_steps: Sequence[Steps] = ()
     """Each distinct list of steps that a variant or its statistics have after the shared ones."""
+    folded_split: str | None = None
+    """The split whose rows get a value in the column `FOLD`, if an op takes that."""
     transform: FittedTransform | SharedCopy | None = None
     features: Sequence[str] | None = None
     """The ones to make, if not all."""
@@ -91,7 +94,7 @@ class Processor:
 
     def up_to(self, steps: Steps) -> "Processor":
         """For a pass that runs only some steps, and so may lack the columns that follow them."""
-        return replace(self, steps=steps, split=None, further_steps=())
+        return replace(self, steps=steps, split=None, further_steps=(), folded_split=None)
 
     def process(
         self, chunk: Chunk, duplicates: Duplicates = NO_DUPLICATES, source: int | None = None
@@ -115,7 +118,7 @@ class Processor:
         counts = [Counts(read=len(chunk.batch) + len(chunk.rejects)), *chunk.passed_over]
         for piece in self._after_steps(0, replace(chunk, passed_over=()), duplicates, counts):
             piece = self._with_a_split(source, piece, counts)
-            piece = self._without_failing_conditions(piece, duplicates)
+            piece = self._with_folds(source, self._without_failing_conditions(piece, duplicates))
             yield Processed(piece, Counts.total([*counts, Counts(rejected=len(piece.rejects))]))
             counts.clear()
 
@@ -143,6 +146,19 @@ class Processor:
             counts.append(Counts(filtered=filtered, steps={key: (0, len(piece.batch))}))
             yield from self._after_steps(number + 1, piece, duplicates, counts)
             piece = following or piece
+
+    def _with_folds(self, source: int | None, chunk: Chunk) -> Chunk:
+        """By place, since a hash of the values would put the rows of one target into one fold."""
+        if self.folded_split is None:
+            return chunk
+        batch, folds = chunk.batch, pa.nulls(len(chunk.batch), pa.int64())
+        # The rows of an unbounded source have no places, and no fit has seen them.
+        if source is not None and POSITION in batch.schema.names:
+            hashes = mix(batch[POSITION].to_numpy() ^ seed_from("fold")) >> np.uint64(1)
+            folds = pa.array(
+                hashes.view(np.int64), mask=~self.in_split(self.folded_split, source, batch)
+            )
+        return replace(chunk, batch=batch.append_column(FOLD, folds))
 
     def _without_failing_conditions(self, chunk: Chunk, duplicates: Duplicates) -> Chunk:
         """A row on which a further `where` fails is bad for all variants and for the statistics."""

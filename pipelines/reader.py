@@ -95,9 +95,9 @@ class RowChecksums:
             raise DataError(f"{partition.label}: the rows changed between passes: {how}. {advice}")
         if self.minds_order and first.order != now.order:
             raise DataError(
-                f"{partition.label}: two passes gave the rows in different orders, and dedup and "
-                "sample know a row by its place. Sort them, in a sql source with order_by, or "
-                "choose the rows in a query."
+                f"{partition.label}: two passes gave the rows in different orders, and dedup, "
+                "sample and target_mean know a row by its place. Sort them, in a sql source with "
+                "order_by, or choose the rows in a query."
             )
 
 

@@ -101,7 +101,7 @@ class Saver:
             chunk = reader.no_rows()
             with contextlib.suppress(ShardmillError):
                 chunk = next(reader.chunks(task), chunk)
-            batch = next(self.job.processor.select(chunk)).inputs.batch
+            batch = next(self.job.processor.select(chunk, source=task.source)).inputs.batch
             parts.append(batch.slice(0, _ROWS_COMPARED // len(tasks)))
         return pa.concat_batches(parts)
 

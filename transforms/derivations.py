@@ -29,7 +29,11 @@ class Derivations(Record):
         What another kind of step adds is an input. So is a derived column that needs an earlier
         column of such an input's name, since a request has each name once.
         """
-        needed, inputs, found = dict.fromkeys(wanted), dict[str, pa.DataType](), []
+        needed, inputs, found = (
+            dict.fromkeys(wanted),
+            dict[str, pa.DataType](),
+            list[tuple[str, str]](),
+        )
         for step, after in zip(reversed(steps), reversed(schemas), strict=False):
             expressions = step.expressions if isinstance(step, Derive) else {}
             for name in (name for name in reversed(step.adds()) if name in needed):

@@ -13,7 +13,7 @@ from shardmill.arrow.padding import with_pad_id
 from shardmill.arrow.types import type_name
 from shardmill.errors import KeyPath, RecipeError, quote, under
 from shardmill.options import OneOrMore, Options, Plugin
-from shardmill.transforms.op import OPS, ArrowOp, Given, Op, Statistics, ValueType
+from shardmill.transforms.op import FOLD, OPS, ArrowOp, Given, Op, Statistics, ValueType
 from shardmill.transforms.ops.pick import Pick
 from shardmill.transforms.rows.steps import RowStep, key_of
 from shardmill.transforms.stack import Stack
@@ -100,8 +100,16 @@ class Chain:
 
     @functools.cached_property
     def columns(self) -> tuple[str, ...]:
-        """Every source column that it reads."""
-        return tuple(dict.fromkeys([self.column, *(n for step in self.steps for n in step.others)]))
+        """Every source column that it reads when it is applied."""
+        return tuple(name for name in dict.fromkeys(self.columns_after(0)) if name != FOLD)
+
+    @property
+    def fit_columns(self) -> list[str]:
+        return [name for step in self.steps for name in step.op.fit_columns()]
+
+    @property
+    def has_folds(self) -> bool:
+        return FOLD in self.columns_after(0)
 
     def columns_after(self, steps: int) -> list[str]:
         """The source columns that it still reads once so many steps are done."""
@@ -143,6 +151,7 @@ class Chain:
             given = Given(value, tuple(kinds[name] for name in step.others), known.get(step.key))
             with under(self.name, *step.at):
                 step.op.check_input(given)
+                step.op.check_fit_columns([kinds[name] for name in step.op.fit_columns()])
                 if summarizer := step.op.summarizer():
                     summarizer.check(value.kind)
                 value = step.op.result(given)

@@ -29,6 +29,9 @@ Takes = Literal["text", "numbers", "anything"]
 
 NOTE = "note:"
 FAULT = "fault:"
+FOLD = "fold@train"
+"""A column that ops may take. It has a hash of the row's place if the row is in the split that
+statistics come from, and is null in any other row and at serving."""
 TOKEN = "token"
 """The column of an op's statistics that has its vocabulary."""
 
@@ -154,6 +157,13 @@ class Op(Plugin):
     def other_columns(self) -> tuple[str, ...]:
         """Source columns that its options name."""
         return ()
+
+    def fit_columns(self) -> tuple[str, ...]:
+        """Source columns that only its summarizer takes, after the others."""
+        return ()
+
+    def check_fit_columns(self, kinds: Sequence[pa.DataType]) -> None:
+        """Raises `RecipeError` for a type that it cannot take there."""
 
     def load(self, base: str) -> Statistics | None:
         """Reads the files that its options name, once, before a run."""

@@ -16,7 +16,7 @@ from shardmill.chunks import Fault
 from shardmill.errors import RecipeError, list_names, quote
 from shardmill.transforms.feature import Chain, Known
 from shardmill.transforms.kernel import Kernels, has_kernels
-from shardmill.transforms.op import FAULT, NOTE, ArrowOp, Given, GraphOp, Result
+from shardmill.transforms.op import FAULT, FOLD, NOTE, ArrowOp, Given, GraphOp, Result
 from shardmill.transforms.stack import stack_exactly
 from shardmill.transforms.tensorflow.calls import ArgumentNames, Call, argument_names, function_name
 from shardmill.transforms.tensorflow.graph import Graph
@@ -176,6 +176,7 @@ def run_routes(
 ) -> Outcome:
     """A stage that several routes share runs once. `first_stages` runs some, by their keys."""
     sources = dict(zip(batch.schema.names, batch.columns, strict=True))
+    sources.setdefault(FOLD, pa.nulls(len(batch), pa.int64()))
     outcome, done = Outcome(), first_stages(sources, len(batch)) if first_stages else {}
     for name, own in routes.items():
         column = sources[own.column]

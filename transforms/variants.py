@@ -40,7 +40,7 @@ def choose_stops(
     values = program.run_routes(program.partial_routes(done, kinds, known), sample).columns
     for column in dict.fromkeys(chain.column for chain, _ in done.values()):
         chains = [chain for own in by_name.values() for chain in own if chain.column == column]
-        raw = {name: sample[name] for chain in chains for name in chain.columns}
+        raw = {name: sample[name] for chain in chains for name in chain.columns_after(0)}
         still_raw = {name for chain in chains for name in chain.columns_after(stops[chain.name])}
         advanced = {f"{chain.name}@": values[chain.name] for chain in chains if stops[chain.name]}
         advanced |= {name: raw[name] for name in still_raw}

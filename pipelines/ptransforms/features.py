@@ -43,6 +43,12 @@ class Fit(beam.PTransform):
     def __init__(self, features: Mapping[str, Feature | Mapping[str, Any]]) -> None:
         super().__init__()
         self._chains = chains_of(features)
+        for chain in (chain for chain in self._chains if chain.has_folds):
+            raise RecipeError(
+                "this keeps a row's own target out by the row's place, which batches do not have. "
+                "Use shardmill.build.",
+                (chain.name,),
+            )
         self._loaded = load_files(self._chains, ".")
 
     def expand(self, batches: Any) -> Any:

@@ -49,6 +49,24 @@ def pad_id_for(first_token: str | None) -> int | None:
 class CategoryOp(GraphOp):
     takes_categories = True
 
+    def check_input(self, given: Given) -> None:
+        super().check_input(given)
+        if pa.types.is_decimal(given.type.element):
+            advice = "Declare the column as string or int64 under columns."
+            raise self.refusal("text, integers, floats or dates", given, advice)
+
+    def arguments(self, given: Given) -> tuple[str, ...]:
+        assert given.statistics is not None
+        tokens = given.statistics[TOKEN]
+        # A column that has shown only nulls travels as text, whatever its tokens are.
+        is_alike = form_of(tokens.type) == form_of(given.type.kind)
+        return (TOKEN,) if is_alike and len(tokens) <= _MOST_TOKENS_AS_ARGUMENT else ()
+
+    def has_kernel(self, given: Given) -> bool:
+        return form_of(given.type.kind) != "float64"
+
+
+class Numbering(CategoryOp):
     keep_ids: StrictBool = False
     """A later build keeps every id that its output has given, and new values get the next ones."""
 
@@ -70,24 +88,8 @@ class CategoryOp(GraphOp):
         new = ranked.filter(pc.invert(pc.is_in(ranked["value"], tokens)))
         return pa.concat_batches([pa.record_batch({"value": tokens, "count": counts}), new])
 
-    def check_input(self, given: Given) -> None:
-        super().check_input(given)
-        if pa.types.is_decimal(given.type.element):
-            advice = "Declare the column as string or int64 under columns."
-            raise self.refusal("text, integers, floats or dates", given, advice)
 
-    def arguments(self, given: Given) -> tuple[str, ...]:
-        assert given.statistics is not None
-        tokens = given.statistics[TOKEN]
-        # A column that has shown only nulls travels as text, whatever its tokens are.
-        is_alike = form_of(tokens.type) == form_of(given.type.kind)
-        return (TOKEN,) if is_alike and len(tokens) <= _MOST_TOKENS_AS_ARGUMENT else ()
-
-    def has_kernel(self, given: Given) -> bool:
-        return form_of(given.type.kind) != "float64"
-
-
-class Vocabulary(CategoryOp):
+class Vocabulary(Numbering):
     """Gives 0 for padding and null, 1 for unknown, then ids from 2 by falling count."""
 
     name = "vocabulary"
@@ -152,7 +154,7 @@ class Vocabulary(CategoryOp):
             "tokens": len(kept),
             "coverage": total_count(kept) / total_count(summary),
         }
-        return Statistics(values, _token_table(kept, given, self.keep_ids or bool(self.shared)))
+        return Statistics(values, token_table(kept, given, self.keep_ids or bool(self.shared)))
 
     def drift(self, summary: pa.RecordBatch, statistics: Statistics) -> dict[str, float] | None:
         unknown = summary.filter(
@@ -199,7 +201,7 @@ _UNSEEN_CLASS = (
 )
 
 
-class Label(CategoryOp):
+class Label(Numbering):
     """Gives class ids from 0 in sorted order. A null or an unseen class makes a bad row."""
 
     name = "label"
@@ -224,7 +226,7 @@ class Label(CategoryOp):
         classes = summary.take(pc.sort_indices(keys.view(pa.uint64()) if is_unsigned else keys))
         classes = self.after_earlier(classes, summary, given)
         return Statistics(
-            {"first_id": 0, "classes": len(classes)}, _token_table(classes, given, self.keep_ids)
+            {"first_id": 0, "classes": len(classes)}, token_table(classes, given, self.keep_ids)
         )
 
     def apply(self, column: Column, context: Context) -> Column:
@@ -266,7 +268,7 @@ def hash_buckets(values: Tensor, buckets: int) -> Tensor:
     return tf.strings.to_hash_bucket_fast(text, buckets)
 
 
-def _token_table(summary: pa.RecordBatch, given: Given, is_mixed: bool) -> pa.RecordBatch:
+def token_table(summary: pa.RecordBatch, given: Given, is_mixed: bool = False) -> pa.RecordBatch:
     element = given.type.element
     # Between ops a float32 is held as a float64, which must not be rounded here.
     kind = pa.float64() if pa.types.is_floating(element) else element

@@ -171,7 +171,7 @@ class Split(Options):
                 "two splits end at the same time, so one would be empty.", ("before",)
             )
         passed = (pc.greater_equal(column, bound).fill_null(False) for bound in bounds.values())
-        owners = np.sum([each.to_numpy(zero_copy_only=False) for each in passed], 0, np.int64)
+        owners: Ints = np.stack([each.to_numpy(zero_copy_only=False) for each in passed]).sum(0)
         is_later = owners == len(splits)
         if self.rest not in splits:
             splits += filter(None, [self.rest])

@@ -86,7 +86,8 @@ class ValueCounts(Summarizer):
 class _RunningCounts(RunningMerge):
     """Counts into one table, and so merges nothing twice."""
 
-    def __init__(self, summarizer: ValueCounts) -> None:
+    def __init__(self, summarizer: ValueCounts, counts_nulls: bool = False) -> None:
+        self._counts_nulls = counts_nulls
         self._values = summarizer.values
         self._table = kernels.tokens.TokenTable()
         self._kind = pa.large_binary()
@@ -95,6 +96,7 @@ class _RunningCounts(RunningMerge):
     def add_values(self, column: pa.Array, *others: pa.Array) -> None:
         values = self._values(column)
         self._kind = values.type if pa.types.is_primitive(values.type) else self._kind
+        self._cut_off += values.null_count * self._counts_nulls
         self._table.count(values.drop_null() if values.null_count else values)
 
     def add(self, summary: pa.RecordBatch) -> None:
@@ -147,3 +149,10 @@ class DocumentCounts(ValueCounts):
         rows = np.repeat(np.arange(len(column)), np.diff(offsets))
         pairs = np.unique(rows << 32 | ids.fill_null(0).to_numpy().astype(np.int64))
         return pa.array(np.append(pairs & 0xFFFFFFFF, np.full(len(column), -1)))
+
+
+class RowCounts(ValueCounts):
+    """For plain values. The row whose value is null counts the rows that have none."""
+
+    def start(self) -> RunningMerge:
+        return _RunningCounts(self, counts_nulls=True)

@@ -95,6 +95,9 @@ class KeyedMoments(Summarizer):
         places = np.flatnonzero(np.isfinite(numbers))
         values = numbers.reshape(-1)[places]
         keys, elements = as_keys(others[-1]).take(owners[places]), places % numbers.shape[1]
+        return self._of_values(keys, elements, values)
+
+    def _of_values(self, keys: pa.Array, elements: Ints, values: Array) -> pa.RecordBatch:
         ones = [keys, elements, np.ones(len(values), np.int64), values, values * 0, values, values]
         return self.merge([pa.record_batch(ones, ["key", "element", *COLUMNS])])
 
@@ -106,6 +109,18 @@ class KeyedMoments(Summarizer):
         merged = merge_groups(joined, groups, len(distinct))
         labels = [keys.dictionary.take(distinct // size), distinct % size]
         return pa.record_batch([*labels, *merged.columns], joined.schema.names)
+
+
+class TargetMoments(KeyedMoments):
+    """Of a target, with the column's value as the key and the row's fold as the element."""
+
+    per_element: bool = False
+    folds: int
+
+    def summarize(self, column: pa.Array, *others: pa.Array) -> pa.RecordBatch:
+        places = np.flatnonzero(np.isfinite(targets := as_numbers(others[-1], False)[:, 0]))
+        folds = others[-2].to_numpy()[places] % self.folds
+        return self._of_values(as_keys(column).take(places), folds, targets[places])
 
 
 def with_overall(summary: pa.RecordBatch, elements: int) -> pa.RecordBatch:

@@ -80,7 +80,7 @@ def needs_by_pass(chains: Iterable[Chain]) -> list[list[Need]]:
                 step.group or chain.key_before(position),
                 kind,
                 summarizer.options(),
-                step.others,
+                (*step.others, *step.op.fit_columns()),
                 key_of(chain.selection),
             )
             need = passes[number].get(key, Need(key, summarizer, ()))
@@ -192,7 +192,8 @@ class BatchSummarizer:
         if outcome.faults and on_fault:
             on_fault()
         for need, key, (chain, position) in self._inputs:
-            columns = [outcome.columns[key], *map(batch.column, chain.steps[position].others)]
+            names = *chain.steps[position].others, *chain.steps[position].op.fit_columns()
+            columns = [outcome.columns[key], *map(batch.column, names)]
             if faults := outcome.faults.get(key):
                 sound = np.setdiff1d(np.arange(len(batch)), list(faults))
                 columns = [column.take(sound) for column in columns]

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from shardmill import storage
 from shardmill.arrow.types import element_type, inner_shape, is_text, list_depth
 from shardmill.errors import StorageError
 from shardmill.frameworks import Tensor, saving_quietly, tf, tft
-from shardmill.transforms.op import FAULT, NOTE, GraphOp, Result
+from shardmill.transforms.op import FAULT, FOLD, NOTE, GraphOp, Result
 from shardmill.transforms.tensorflow import internals
 from shardmill.transforms.tensorflow.calls import Call, argument_spec
 from shardmill.transforms.tensorflow.columns import (
@@ -24,7 +24,7 @@ from shardmill.transforms.tensorflow.columns import (
     to_tensors,
 )
 from shardmill.transforms.tensorflow.context import Context, Resources
-from shardmill.transforms.values import NULL_LISTS, STANDS_FOR_NULL, form_of, to_form
+from shardmill.transforms.values import NULL_INTEGER, NULL_LISTS, STANDS_FOR_NULL, form_of, to_form
 
 DEVICE = "CPU:0"
 """A GPU would round differently, and belongs to the trainer."""
@@ -122,7 +122,7 @@ class GraphOutput:
 
     @property
     def inputs(self) -> list[str]:
-        return [self.input, *(name for call in self.calls for name in call.others)]
+        return [self.input, *(name for call in self.calls for name in call.others if name != FOLD)]
 
 
 def input_spec(kind: pa.DataType) -> Any:
@@ -136,6 +136,14 @@ def as_input(tensor: Tensor) -> Column:
     column = Column.of_tensor(tensor)
     is_float32 = column.values.dtype == tf.float32
     return column.holding(tf.cast(column.values, tf.float64)) if is_float32 else column
+
+
+def others_for(call: Call, column: Column, find: Callable[[str], Column]) -> list[Column]:
+    """In a graph for serving, no row is in a fold."""
+    return [
+        Column(tf.fill([column.rows], np.int64(NULL_INTEGER))) if name == FOLD else find(name)
+        for name in call.others
+    ]
 
 
 def save(
@@ -177,7 +185,9 @@ def load(folder: str) -> Graph:
 def _call(graph: Graph, output: GraphOutput, inputs: Mapping[str, Tensor]) -> Tensor:
     column = as_input(inputs[output.input])
     for call in output.calls:
-        column = graph.on_columns(call, [column, *(as_input(inputs[n]) for n in call.others)])[0]
+        column = graph.on_columns(
+            call, [column, *others_for(call, column, lambda name: as_input(inputs[name]))]
+        )[0]
     if column.values.dtype == tf.float64:
         # tf.Transform's schema has no float64.
         column = column.holding(tf.cast(column.values, tf.float32))

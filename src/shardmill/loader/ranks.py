@@ -58,13 +58,15 @@ def _may_pass(error: StorageError) -> bool:
     )
 
 
-def check_places(scan: Scan, steps: Steps, partitions: Sequence[Sequence[Partition]]) -> None:
+def check_places(
+    scan: Scan, steps: Steps, partitions: Sequence[Sequence[Partition]], has_folds: bool
+) -> None:
     """A stream has given its rows by the time that another order would show."""
-    steps = tuple(step for step in steps if step.goes_by_place)
+    names = [step.name for step in steps if step.goes_by_place] + ["target_mean"] * has_folds
     for source, own in zip(scan.sources, partitions, strict=True):
-        if steps and not all(is_ordered(source, each) for each in own):
+        if names and not all(is_ordered(source, each) for each in own):
             raise UsageError(
-                f"stream: {steps[0].name} knows a row by its place, and {own[0].label} may come in "
+                f"stream: {names[0]} knows a row by its place, and {own[0].label} may come in "
                 "another order each time. Give sample a by, give a sql source an order_by, choose "
                 "the rows in a query, or build the dataset."
             )

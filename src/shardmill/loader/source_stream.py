@@ -290,8 +290,8 @@ def stream(
     plan, transform = _fitted(inputs, variant)
     transform.check_columns(plan.schema)
     rows, processor, task_reader = plan.views[BASE].rows, plan.processor, plan.reader
-    check_places(plan.scan, (*processor.steps, *rows), inputs.partitions)
-    if any(step.goes_by_place for step in (*processor.steps, *rows)):
+    check_places(plan.scan, (*processor.steps, *rows), inputs.partitions, inputs.has_folds)
+    if inputs.has_folds or any(step.goes_by_place for step in (*processor.steps, *rows)):
         checksums = RowChecksums(InMemory(), [""] * len(recipe.sources), minds_order=True)
         task_reader = replace(task_reader, checksums=checksums)
     reader = SplitReader(task_reader, processor, rows, split=split)

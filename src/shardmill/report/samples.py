@@ -28,7 +28,7 @@ from shardmill.pipelines.sample import SourceSample, thinned
 from shardmill.recipe.document import Document
 from shardmill.recipe.model import Recipe
 from shardmill.report.model import Note
-from shardmill.transforms.op import ArrowOp
+from shardmill.transforms.op import FOLD, ArrowOp
 from shardmill.transforms.rows.split import TRAIN
 from shardmill.transforms.rows.steps import ROW_STEPS
 from shardmill.transforms.transform import Applied, FittedTransform
@@ -211,7 +211,8 @@ class Sampled:
     @functools.cached_property
     def raw(self) -> tuple[pa.RecordBatch | None, str]:
         """A sample of the sources if one can be had, and a sentence on that."""
-        schema = self.transform.input_schema if self.transform else pa.schema([])
+        columns = self.transform.input_schema if self.transform else ()
+        schema = pa.schema(column for column in columns if column.name != FOLD)
         try:
             if not schema.names:
                 raise NotSampled("this dataset has no transform, so its rows are all there is.")

@@ -22,7 +22,7 @@ from shardmill.transforms.feature import Chain
 from shardmill.transforms.op import FAULT, ArrowOp
 from shardmill.transforms.tensorflow.calls import Call
 from shardmill.transforms.tensorflow.columns import Column, offsets_for
-from shardmill.transforms.tensorflow.graph import Graph, as_input, input_spec
+from shardmill.transforms.tensorflow.graph import Graph, as_input, input_spec, others_for
 from shardmill.transforms.transform import FittedTransform
 from shardmill.transforms.values import form_of, to_form
 
@@ -137,7 +137,7 @@ class _Calls:
         for chain in self._chains:
             column = inputs[chain.column]
             for graph, call in self._stages[chain.name]:
-                columns = [column, *(inputs[name] for name in call.others)]
+                columns = [column, *others_for(call, column, inputs.__getitem__)]
                 column, tallies = graph.on_columns(call, columns)
                 _assert_no_faults(chain, tallies)
             field = self._fitted.output_schema.field(chain.name)

@@ -176,3 +176,15 @@ def test_a_processor_without_vector_or_checksum_instructions_gives_the_same(tmp_
     (tmp_path / "records").write_bytes(subprocess.check_output(command, env=os.environ | settings))
     records = tf.data.TFRecordDataset(str(tmp_path / "records"))
     assert list(records.as_numpy_iterator()) == [b"some-long-word"] * 20
+
+
+@given(st.lists(st.lists(st.integers(-(2**63), 2**63 - 1) | st.integers(0, 2**22), max_size=90)))
+def test_runs_of_integers_are_those_of_protocol_buffers(runs):
+    messages = [tf.train.Int64List(value=run).SerializeToString() for run in runs]
+    # A packed list is a tag, a length of one or two bytes, and then the values.
+    packed = [each[2 + (len(each) > 129) :] for each in messages]
+    values = np.array([value for run in runs for value in run], np.int64)
+    offsets = np.cumsum([0, *map(len, runs)])
+    assert pack_bytes(*kernels.records.varints(values, offsets)).to_pylist() == packed
+    found, counts = kernels.records.integers(*unpack_bytes(pa.array(packed, pa.binary())))
+    assert (found.tolist(), counts.tolist()) == (values.tolist(), offsets.tolist())

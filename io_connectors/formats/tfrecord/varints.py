@@ -5,13 +5,16 @@ import itertools
 import numpy as np
 import numpy.typing as npt
 
+from shardmill import kernels
 from shardmill.arrow.arrays import Array, Ints, pooled
+from shardmill.installation import is_for_trainer
 
 Bytes = npt.NDArray[np.uint8]
 
 MAX_VARINT_BYTES = 10
 
 _PIECE_BYTES = 192 << 10
+_LONG_RUN_BYTES = 512
 
 
 def decode_varints_at(data: Bytes, places: Ints) -> tuple[Ints, Ints]:
@@ -34,6 +37,9 @@ def decode_varints_at(data: Bytes, places: Ints) -> tuple[Ints, Ints]:
 
 def decode_varints(data: Bytes, offsets: Ints) -> tuple[Ints, Ints]:
     """Reads runs of values that lie end to end. Turns offsets in bytes into offsets in values."""
+    # A trainer's install has no Numba, and for short rows it is not worth loading.
+    if len(data) > _LONG_RUN_BYTES * len(offsets) and not is_for_trainer():
+        return kernels.records.integers(data, offsets)
     is_first = pooled(len(data) + 1, np.bool_)
     is_first[0] = True
     np.less(data, 128, out=is_first[1:])

@@ -1,4 +1,4 @@
-"""Writes the bytes of Protocol Buffers and of TFRecord's frames."""
+"""Writes the bytes of Protocol Buffers and of TFRecord's frames, and reads long runs of integers."""
 
 import functools
 from collections.abc import Sequence
@@ -11,11 +11,14 @@ from shardmill.arrow.arrays import Array, Ints, Mask, offsets_of, pooled, read_o
 from shardmill.kernels.compiler import (
     HAS_CRC_INSTRUCTION,
     SLACK,
+    bytes_between,
     copy,
     crc_of_word,
     inlined,
     kernel,
+    load_bytes,
     load_word,
+    lowest_bit,
     store_word,
 )
 
@@ -25,6 +28,7 @@ FOOTER_BYTES = 4
 _CRC_POLYNOMIAL = 0x82F63B78
 _CRC_MASK = 0xA282EAD8
 _FIRST_FIELD, _SECOND_FIELD = 0x0A, 0x12
+_WINDOW = 64
 _SHORT_ENTRY = 120
 _ROWS_AT_A_TIME = 128
 """Their records stay in the processor's cache while one feature after another is added."""
@@ -51,6 +55,13 @@ def varints(values: Array, offsets: Ints) -> tuple[Array, Ints]:
     starts = np.zeros(len(offsets), np.int64)
     _write_varints(read_only(values), read_only(offsets), data, starts)
     return data[: starts[-1]], starts
+
+
+def integers(data: Array, offsets: Ints) -> tuple[Ints, Ints]:
+    """Undoes `varints`."""
+    values, counts = pooled(len(data), np.int64), np.zeros(len(offsets), np.int64)
+    _read_varints(read_only(data), read_only(offsets), values, counts)
+    return values[: counts[-1]], counts
 
 
 def examples(features: Sequence[Entries], rows: int) -> tuple[Array, Ints]:
@@ -116,6 +127,33 @@ def _write_varints(values: Array, offsets: Ints, data: Array, starts: Ints) -> N
             else:
                 place = _write_varint(data, place, value)
         starts[row + 1] = place
+
+
+@kernel
+def _read_varints(data: Array, offsets: Ints, values: Ints, counts: Ints) -> None:
+    count = 0
+    for row in range(len(counts) - 1):
+        start, stop = offsets[row], min(offsets[row + 1], len(data))
+        for window in range(start, stop, _WINDOW):
+            if window + _WINDOW <= stop:
+                ends = bytes_between(data, window, 0, 127)
+            else:
+                ends = uint64(0)
+                for step in range(stop - window):
+                    ends |= uint64(data[window + step] < 128) << uint64(step)
+            while ends:
+                size = window + lowest_bit(ends) + 1 - start
+                ends &= ends - uint64(1)
+                if size <= 3:
+                    word = load_bytes(data, start, size)
+                    value = word & uint64(0x7F) | word >> uint64(1) & uint64(0x3F80)
+                    value |= word >> uint64(2) & uint64(0x1FC000)
+                else:
+                    value = uint64(0)
+                    for step in range(min(size, 10)):
+                        value |= uint64(data[start + step] & 127) << uint64(7 * step)
+                values[uint64(count)], count, start = value, count + 1, start + size
+        counts[row + 1] = count
 
 
 @inlined

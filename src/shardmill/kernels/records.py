@@ -1,4 +1,4 @@
-"""Writes the bytes of Protocol Buffers and of TFRecord's frames, and reads long runs of integers."""
+"""Writes the bytes of Protocol Buffers and TFRecord's frames, and reads long runs of integers."""
 
 import functools
 from collections.abc import Sequence

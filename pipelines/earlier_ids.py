@@ -9,7 +9,7 @@ from shardmill.recipe.model import Recipe
 from shardmill.recipe.variants import BASE
 from shardmill.transforms.feature import Chain, Step
 from shardmill.transforms.op import Statistics
-from shardmill.transforms.ops.categories import Numbering
+from shardmill.transforms.ops.categories import Label, Vocabulary
 from shardmill.transforms.statistics.passes import earlier_key
 from shardmill.transforms.transform import FittedTransform
 
@@ -44,7 +44,7 @@ def earlier_ids(recipe: Recipe, variants: Mapping[str, Sequence[Chain]]) -> dict
 
 
 def _keeps_ids(step: Step) -> bool:
-    return isinstance(step.op, Numbering) and step.op.keep_ids
+    return isinstance(step.op, Vocabulary | Label) and step.op.keep_ids
 
 
 def _names_of(chain: Chain, step: Step) -> list[tuple[str, str, str]]:
@@ -57,6 +57,6 @@ def _given_by(transform: FittedTransform) -> dict[tuple[str, str, str], Statisti
     return {
         name: transform.known[step.key]
         for chain, step in steps
-        if isinstance(step.op, Numbering)
+        if isinstance(step.op, Vocabulary | Label)
         for name in _names_of(chain, step)
     }

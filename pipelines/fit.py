@@ -8,7 +8,7 @@ from dataclasses import replace
 from shardmill.io_connectors.scan import Task
 from shardmill.pipelines.analyzers import analyzer_stages
 from shardmill.pipelines.exchange import Spill
-from shardmill.pipelines.job import Job, TaskReport, Work
+from shardmill.pipelines.job import Job, TaskReport, Work, with_sample
 from shardmill.pipelines.plan import Plan
 from shardmill.pipelines.stages import Reduce, Stage, State
 from shardmill.pipelines.summaries import merge_stages, spill_summaries
@@ -52,4 +52,5 @@ def _settle(
     total, sizes = job.settle(reports, is_whole), collections.Counter[str]()
     for report in reports:
         sizes.update(report.result)
+    state = with_sample(state, reports)
     return replace(state, summary_bytes=sizes, bad_rows=(total.rejected, total.first_reject))

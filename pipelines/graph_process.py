@@ -4,75 +4,87 @@ Importing TensorFlow and tracing hold the GIL for several seconds, which would s
 of the build.
 """
 
+import concurrent.futures
 import contextlib
 import os
 import pickle
 import subprocess
 import sys
-from concurrent.futures import Future
-from typing import BinaryIO
+import tempfile
+from typing import IO, TYPE_CHECKING, Any, BinaryIO
 
 import pyarrow as pa
 
 from shardmill.frameworks import tft
-from shardmill.pipelines.progress import monitor_of
-from shardmill.threads import start_waiting
 from shardmill.transforms.transform import Applied, FittedTransform
 
-Saved = tuple[FittedTransform, pa.RecordBatch, Applied]
-"""A transform with its graph, some rows, and what the graph makes of them."""
+if TYPE_CHECKING:
+    from shardmill.pipelines.progress import Monitor
 
-
-def saved_and_applied(draft: FittedTransform, rows: pa.RecordBatch) -> Saved:
-    finished = draft.finished()
-    return finished, rows, finished.apply(rows, draft.kernel_features)
+_WATCH_SECONDS = 0.1
 
 
 class GraphProcess:
     """It starts to import at once, and serves one transform."""
 
     def __init__(self) -> None:
-        command = [sys.executable, "-P", "-m", "shardmill.cli.graph_process"]
+        # It has the vocabularies in temporary files, and may be killed at any moment.
+        self._folder = tempfile.TemporaryDirectory(prefix="shardmill-")
+        paths = os.pathsep.join(map(os.path.abspath, sys.path))
         self._process = subprocess.Popen(
-            command,
+            [sys.executable, "-P", "-m", "shardmill.cli.graph_process"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            env=os.environ | {"PYTHONPATH": paths, "TMPDIR": self._folder.name},
             # Ctrl-C is for the build, which then ends this.
             start_new_session=True,
         )
-        self._rows: pa.RecordBatch | None = None
-        self._answer: Future[tuple[bytes, bytes]] | None = None
-        self.is_used = False
+        self._requests, self._answers = self._process.stdin, self._process.stdout
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "shardmill-graph")
+        self.key: str | None = None
+        """That of the transform which it has been given."""
 
-    def submit(self, draft: FittedTransform, rows: pa.RecordBatch) -> None:
-        request = pickle.dumps((draft.data, rows))
-        self._rows, self._answer = rows, start_waiting(self._process.communicate, request)
-        self.is_used = True
+    def submit(self, draft: FittedTransform) -> None:
+        self.key = draft.key
+        self._thread.submit(_send, self._requests, draft.data)
 
-    def result(self) -> Saved | None:
-        """Gives None if it has failed. The caller then does the work, and so shows the error."""
-        answer, self._answer = self._answer, None
-        if answer is None or answer.exception() or self._process.returncode:
+    def result(
+        self, draft: FittedTransform, rows: pa.RecordBatch, monitor: "Monitor"
+    ) -> tuple[FittedTransform, Applied] | None:
+        """The transform with its graph, and what that makes of the rows' kernel features.
+
+        It gives None if it has failed. The caller then does the work, and so shows the error.
+        """
+        if draft.key != self.key or self._answers is None:
             return None
-        data, applied = pickle.loads(answer.result()[0])
-        return FittedTransform(data), self._rows, applied
+        self._thread.submit(_send, self._requests, rows)
+        answer = self._thread.submit(pickle.load, self._answers)
+        while not concurrent.futures.wait([answer], _WATCH_SECONDS).done:
+            monitor.check(0)
+        if answer.exception():
+            return None
+        data, applied = answer.result()
+        return FittedTransform(data), applied
 
     def close(self) -> None:
         self._process.kill()
-        answer, self._answer = self._answer, None
-        with contextlib.suppress(OSError, ValueError):
-            answer.result() if answer else self._process.communicate()
+        self._thread.shutdown()
+        with contextlib.suppress(OSError), self._process:
+            pass
+        self._folder.cleanup()
 
 
-def graph_process_of(run_id: str) -> GraphProcess | None:
-    return monitor_of(run_id).graph_process
+def _send(pipe: IO[bytes] | None, message: Any) -> None:
+    assert pipe is not None
+    pickle.dump(message, pipe)
+    pipe.flush()
 
 
 def serve(requests: BinaryIO, answers: BinaryIO) -> None:
     tft.load()
-    data, rows = pickle.load(requests)
-    finished, _, applied = saved_and_applied(FittedTransform(data), rows)
-    pickle.dump((finished.data, applied), answers)
-    answers.flush()
+    finished = FittedTransform(pickle.load(requests)).finished()
+    names = finished.kernel_features
+    # The first call of each function is slow, and the build is not waiting yet.
+    finished.apply(pa.RecordBatch.from_pylist([], finished.input_schema), names)
+    _send(answers, (finished.data, finished.apply(pickle.load(requests), names)))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from shardmill.arrow.hashing import digest
 from shardmill.cache import Cache
@@ -21,7 +22,7 @@ from shardmill.pipelines.progress import Stopped, monitor_of
 from shardmill.pipelines.reader import ROW_BITS, TaskReader
 from shardmill.pipelines.stages import Map, State
 from shardmill.pipelines.surveys import SavedSurveys
-from shardmill.pipelines.tally import Tally, check_bad_rows
+from shardmill.pipelines.tally import Tally, check_bad_rows, spread_rows
 from shardmill.recipe.model import BadRows
 from shardmill.transforms.feature import Chain
 from shardmill.transforms.kernel import may_have_kernels
@@ -69,6 +70,8 @@ class TaskReport:
     rows_scanned: int
     result: Any = None
     error: Exception | None = None
+    sample: pa.RecordBatch | None = None
+    """Some of its rows, if kernels may have worked on them."""
 
 
 @dataclass(frozen=True)
@@ -86,13 +89,14 @@ class Job:
     uses_kernels: bool = False
 
     def each_task(
-        self, name: str, tasks: Sequence[Task], function: TaskFunction, chains: Iterable[Chain] = ()
+        self, name: str, tasks: Sequence[Task], function: TaskFunction, chains: Sequence[Chain] = ()
     ) -> Map:
         """A pass over the sources, which runs ops of `chains`. The next stage must `settle` it."""
         own = (each for each in chains if not (self.uses_kernels and may_have_kernels(each)))
         ops = (step.op for chain in own if not chain.is_kept for step in chain.steps)
+        has_kernels = self.uses_kernels and any(map(may_have_kernels, chains))
         return Map(
-            functools.partial(self._attempt, function),
+            functools.partial(self._attempt, function, has_kernels / max(len(tasks), 1)),
             tasks,
             name=name,
             size=sum(task.size for task in tasks),
@@ -101,9 +105,9 @@ class Job:
         )
 
     def _attempt(
-        self, function: TaskFunction, task: Task, state: State, spill: Spill
+        self, function: TaskFunction, sample_share: float, task: Task, state: State, spill: Spill
     ) -> TaskReport:
-        tally, monitor = Tally(self.bad_rows), monitor_of(self.run_id)
+        tally, monitor = Tally(self.bad_rows, sample_share=sample_share), monitor_of(self.run_id)
         result, error = None, None
         try:
             result = function(Work(task, duplicates_of(state, [task.number])), tally, state, spill)
@@ -113,7 +117,9 @@ class Job:
             if not isinstance(caught, TypesWidened | Stopped):
                 monitor.task_failed(task.number)
         monitor.advance(size=task.size)
-        return TaskReport(tally.counts, tally.first_reject, tally.scanned, result, error)
+        return TaskReport(
+            tally.counts, tally.first_reject, tally.scanned, result, error, tally.sample
+        )
 
     def chunks(self, task: Task, later: Sequence[Partition] = ()) -> Iterator[Chunk]:
         """Reads a task, shows the progress, and stops once that has become pointless."""
@@ -131,6 +137,7 @@ class Job:
         for chunk in self.chunks(work.task, later):
             for done in self.processor.select(chunk, work.duplicates, work.task.source):
                 tally.add(done.counts, done.rejects)
+                tally.keep_sample(done.inputs.batch)
                 yield replace(done.inputs, rejects=())
 
     def settle(self, reports: Sequence[TaskReport], is_whole: bool = True) -> Tally:
@@ -149,6 +156,12 @@ class Job:
         if is_whole and total.read == total.counts.filtered.get("empty", 0):
             raise DataError("the sources are empty: they have no rows. Check the files.")
         return total
+
+
+def with_sample(state: State, reports: Sequence[TaskReport]) -> State:
+    """A pass that has found all its work done leaves the sample of an earlier one."""
+    parts = [each.sample for each in reports if each.sample is not None]
+    return replace(state, sample=spread_rows(pa.concat_batches(parts))) if parts else state
 
 
 def _load_tensorflow() -> None:

@@ -6,7 +6,7 @@ feature, the graph is saved only after the writing, so that a `GraphProcess` can
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import pyarrow as pa
@@ -17,10 +17,11 @@ from shardmill.dataset.staged import stage
 from shardmill.errors import ShardmillError, quote
 from shardmill.io_connectors.format import Sink
 from shardmill.io_connectors.scan import Task
-from shardmill.pipelines.graph_process import graph_process_of, saved_and_applied
 from shardmill.pipelines.inputs import View
 from shardmill.pipelines.job import Job, KernelsDiffer
+from shardmill.pipelines.progress import monitor_of
 from shardmill.pipelines.stages import Reduce, Stage, State
+from shardmill.pipelines.tally import spread_rows
 from shardmill.pipelines.write import Target, transform_in
 from shardmill.recipe.variants import BASE
 from shardmill.transforms.feature import Known
@@ -30,7 +31,6 @@ from shardmill.transforms.transform import FittedTransform
 from shardmill.transforms.variants import choose_stops, place
 
 _ROWS_COMPARED = 2000
-_TASKS_SAMPLED = 3
 _SAVING = "Saving the transform"
 
 
@@ -40,15 +40,6 @@ class Saver:
     target: Target
     views: Mapping[str, View]
     tasks: Sequence[Task]
-    """A few, to take rows from."""
-
-    @classmethod
-    def of(
-        cls, job: Job, target: Target, views: Mapping[str, View], tasks: Sequence[Task]
-    ) -> "Saver":
-        steps = range(_TASKS_SAMPLED)
-        chosen = {(len(tasks) - 1) * step // steps[-1] for step in steps}
-        return cls(job, target, views, [tasks[number] for number in sorted(chosen)])
 
     def draft_stage(self) -> Stage:
         """Puts a fit in the state, whose files are staged."""
@@ -57,53 +48,71 @@ class Saver:
     def hand_over_stage(self) -> Stage:
         return Reduce(self._hand_over)
 
-    def finish_stage(self) -> Stage:
-        """Replaces any drafts. It raises `KernelsDiffer` if a graph gives other values."""
-        return Reduce(self._finish, _SAVING)
+    def graph_stage(self) -> Stage:
+        """Replaces any drafts."""
+        return Reduce(self._save_graphs, _SAVING)
+
+    def check_stage(self) -> Stage:
+        """Replaces any drafts too, and raises `KernelsDiffer` if a graph gives other values."""
+        return Reduce(self._check)
 
     def _draft(self, _: object, state: State) -> State:
-        target, rows = self.target, functools.partial(self._rows, self.tasks[:1])
-        given = target.output.format, self.views, state.schema, state.known, rows
+        target = self.target
+        given = target.output.format, self.views, state.schema, state.known, self._first_rows
         fit = stage_drafts(target.folder, *given).model_copy(update={"inputs_key": target.fit_key})
         # The transform holds the statistics, and the state goes to every worker.
         return replace(state, known={}, fit=fit)
 
     def _hand_over(self, _: object, state: State) -> State:
         assert state.fit is not None
-        if process := graph_process_of(self.job.run_id):
-            process.submit(transform_in(self.target.folder, state.fit), self._rows(self.tasks))
+        if process := monitor_of(self.job.run_id).graph_process:
+            process.submit(transform_in(self.target.folder, state.fit))
         return state
 
-    def _finish(self, _: object, state: State) -> State:
+    def _save_graphs(self, _: object, state: State) -> State:
         assert state.fit is not None
-        rows = functools.cache(functools.partial(self._rows, self.tasks))
-        finish = functools.partial(self._finished, rows)
-        return replace(state, fit=finish_drafts(self.target.folder, state.fit, finish))
+        return replace(state, fit=finish_drafts(self.target.folder, state.fit))
 
-    def _finished(
+    def _check(self, _: object, state: State) -> State:
+        assert state.fit is not None
+        rows = functools.cache(lambda: state.sample or self._any_rows())
+        fit = finish_drafts(self.target.folder, state.fit, functools.partial(self._checked, rows))
+        return replace(state, fit=fit, sample=None)
+
+    def _checked(
         self, rows: Callable[[], pa.RecordBatch], draft: FittedTransform
     ) -> FittedTransform:
-        if not (self.job.uses_kernels and draft.kernel_features):
+        monitor = monitor_of(self.job.run_id)
+        monitor.enter(_SAVING if draft.is_draft else "")
+        if not (self.job.uses_kernels and (names := draft.kernel_features)):
             return draft.finished()
-        process = graph_process_of(self.job.run_id)
-        finished, sample, expected = (process and process.result()) or saved_and_applied(
-            draft, rows()
-        )
-        found = draft.with_kernels.apply(sample, draft.kernel_features)
+        found = draft.with_kernels.apply(rows(), names)
+        if answer := monitor.graph_process and monitor.graph_process.result(draft, rows(), monitor):
+            finished, expected = answer
+        else:
+            expected = (finished := draft.finished()).apply(rows(), names)
         if name := found.first_difference(expected):
             raise KernelsDiffer(f"the kernels for {quote(name)} did not give the graph's values")
         return finished
 
-    def _rows(self, tasks: Sequence[Task]) -> pa.RecordBatch:
-        """The first of each task. What is wrong with them is left for a pass to report."""
-        reader, parts = replace(self.job.reader, checksums=None), []
-        for task in tasks:
-            chunk = reader.no_rows()
+    def _any_rows(self) -> pa.RecordBatch:
+        """For a run that has read none, and may commit what a killed one has left unchecked."""
+        for batch in self._selected():
+            if len(batch):
+                break
+        return spread_rows(batch)
+
+    def _first_rows(self) -> pa.RecordBatch:
+        return next(self._selected()).slice(0, _ROWS_COMPARED)
+
+    def _selected(self) -> Iterator[pa.RecordBatch]:
+        """It ends with a batch of no rows. What is wrong with any is left for a pass to report."""
+        reader, select = replace(self.job.reader, checksums=None), self.job.processor.select
+        for task in self.tasks:
             with contextlib.suppress(ShardmillError):
-                chunk = next(reader.chunks(task), chunk)
-            batch = next(self.job.processor.select(chunk, source=task.source)).inputs.batch
-            parts.append(batch.slice(0, _ROWS_COMPARED // len(tasks)))
-        return pa.concat_batches(parts)
+                for chunk in reader.chunks(task):
+                    yield from (done.inputs.batch for done in select(chunk, source=task.source))
+        yield next(select(reader.no_rows())).inputs.batch
 
 
 def stage_drafts(

@@ -37,6 +37,8 @@ class State:
     """By need, the size of the summaries that this pass is merging."""
     bad_rows: tuple[int | None, str | None] = (None, None)
     """How many the pass has found, and the first."""
+    sample: pa.RecordBatch | None = None
+    """Rows that kernels have worked on."""
     fit: StoredFit | None = None
     receipts: Sequence[Receipt] = ()
     splits: Sequence[str] = ()

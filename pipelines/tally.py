@@ -2,10 +2,16 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+import pyarrow as pa
+
 from shardmill.chunks import Counts, Reject
 from shardmill.errors import DataError
+from shardmill.limits import BATCH_BYTES
 from shardmill.recipe.model import BadRows
 from shardmill.units import count_of
+
+_SAMPLE_ROWS = 2000
 
 
 class TooManyBadRows(DataError):
@@ -28,15 +34,33 @@ def check_bad_rows(allowed: BadRows, rejected: int, first: str | None, read: int
         raise TooManyBadRows(first, rejected, allowed.max, read)
 
 
+def spread_rows(batch: pa.RecordBatch, share: float = 1) -> pa.RecordBatch:
+    """A copy of evenly spaced rows: at least one, and else that share of a whole sample."""
+    most = min(_SAMPLE_ROWS, BATCH_BYTES * len(batch) / max(batch.nbytes, 1))
+    count = min(max(int(most * share), 1), len(batch))
+    return batch.take(np.arange(count) * len(batch) // max(count, 1))
+
+
 class Tally:
-    def __init__(self, allowed: BadRows | None = None, within: "Tally | None" = None) -> None:
+    def __init__(
+        self, allowed: BadRows | None = None, within: "Tally | None" = None, sample_share: float = 0
+    ) -> None:
         """Without `allowed`, any row may be bad. Whatever it counts, `within` counts too."""
         self._allowed = allowed
         self._within = within
+        self._sample_share = sample_share
+        self.sample: pa.RecordBatch | None = None
         self.counts = Counts()
         self.first_reject: str | None = None
         self.scanned = 0
         """The rows that this run has read, and not found counted in the cache."""
+
+    def keep_sample(self, batch: pa.RecordBatch) -> None:
+        """Keeps the first rows that it is shown, for comparing kernels with the graph."""
+        if self._within:
+            self._within.keep_sample(batch)
+        elif self._sample_share and self.sample is None and len(batch):
+            self.sample = spread_rows(batch, self._sample_share)
 
     @property
     def read(self) -> int:

@@ -48,6 +48,8 @@ from shardmill.transforms.statistics.passes import needs_by_pass
 from shardmill.version import VERSION
 
 _MOST_ATTEMPTS = 12
+_KERNELS_DIFFER = digest("kernels differ", VERSION)
+"""Lies in the cache beside the summaries that those kernels have made."""
 _WORTH_A_PROCESS = 16 << 20
 """With fewer bytes to read, nothing much is left to do while TensorFlow loads."""
 _INNER_CACHE = f"{INTERNAL}/cache"
@@ -79,7 +81,6 @@ class Update:
         self.monitor: Monitor | None = None
         """That of the last job."""
         self.rescans: list[str] = []
-        self._uses_kernels = True
         self._graph_process: GraphProcess | None = None
 
     @functools.cached_property
@@ -90,6 +91,10 @@ class Update:
     def _identity(self) -> dict[str, Any]:
         variant = self._settings.variant
         return self._inputs.recipe.identity() | ({} if variant is None else {"variant": variant})
+
+    @functools.cached_property
+    def _uses_kernels(self) -> bool:
+        return self._cache.get(_KERNELS_DIFFER) is None
 
     def plan(self) -> Plan:
         plan, variant = self._whole_plan(), self._settings.variant
@@ -109,6 +114,7 @@ class Update:
             and _is_for_kernels(inputs, chains, may_have_kernels)
             and sum(each.size for own in inputs.partitions for each in own) >= _WORTH_A_PROCESS
             and min(settings.workers or 2, usable_cores()) > 1
+            and self._uses_kernels
             and not (settings.beam_args or "tensorflow" in sys.modules)
         ):
             with contextlib.suppress(OSError):
@@ -225,7 +231,8 @@ class Update:
             self._run_job_on_cache(earlier)
         except KernelsDiffer as error:
             self.rescans.append(str(error))
-            self._uses_kernels = False
+            self._cache.put(_KERNELS_DIFFER, b"")
+            del self._uses_kernels
             self._run_job_on_cache(earlier)
 
     def _run_job_on_cache(self, earlier: Manifest | None) -> None:
@@ -259,7 +266,7 @@ class Update:
             finally:
                 self.rows_scanned += monitor.rows_scanned
                 sharing.release()
-                if self._graph_process and self._graph_process.is_used:
+                if self._graph_process and self._graph_process.key:
                     self._graph_process.close()
                     self._graph_process = None
         self._cache.clear_unfinished()
@@ -277,19 +284,18 @@ class Update:
         stages: list[Stage] = []
         for steps in dedups_in((*job.processor.steps, *each) for each in selections):
             stages += dedup_stages(job, steps, tasks)
-        saver, kinds = Saver.of(job, target, plan.views, tasks), kinds_of(plan.schema)
+        saver, kinds = Saver(job, target, plan.views, tasks), kinds_of(plan.schema)
         if fits:
             stages += [*fit_stages(job, plan, recalled or tasks), saver.draft_stage()]
-        finish = [saver.finish_stage()]
         if job.uses_kernels and _is_for_kernels(
             plan.inputs, plan.chains, lambda c: has_kernels(c, c.types(kinds, plan.inputs.loaded))
         ):
-            before, after = [saver.hand_over_stage()], finish
-        else:
-            before, after = finish, []
+            stages.append(saver.hand_over_stage())
+        elif fits:
+            stages.append(saver.graph_stage())
         if writes:
-            return [*stages, *before, *write_stages(job, target, tasks, plan.chains, after)]
-        return [*stages, *before, *after, commit_fit_stage(job, target)]
+            return stages + write_stages(job, target, tasks, plan.chains, saver.check_stage())
+        return [*stages, saver.check_stage(), commit_fit_stage(job, target)]
 
     def _job(self, run_id: str) -> Job:
         plan, keys, by_place = self.plan(), self._reading_keys(), self._inputs.goes_by_place

@@ -26,7 +26,7 @@ from shardmill.io_connectors.output import Output
 from shardmill.io_connectors.scan import Task
 from shardmill.io_connectors.source import Partition
 from shardmill.pipelines.exchange import Spill
-from shardmill.pipelines.job import Job, TaskReport, Work
+from shardmill.pipelines.job import Job, TaskReport, Work, with_sample
 from shardmill.pipelines.regroup import Written, receipts_in, regroup_staged, regroup_stages
 from shardmill.pipelines.stages import Reduce, Stage, State
 from shardmill.pipelines.tally import Tally
@@ -97,14 +97,14 @@ def stored_form(
 
 
 def write_stages(
-    job: Job, target: Target, tasks: Sequence[Task], chains: Sequence[Chain], then: Sequence[Stage]
+    job: Job, target: Target, tasks: Sequence[Task], chains: Sequence[Chain], check: Stage
 ) -> list[Stage]:
-    """They take the fit from the state. `then` follows the pass, and may still stop the commit."""
+    """They take the fit from the state. `check` follows the pass, and may still stop the commit."""
     writer = _TaskWriter(job, target)
     return [
         job.each_task(WRITING, tasks, writer.write, chains),
         Reduce(writer.settle),
-        *then,
+        check,
         *(
             regroup_stages(target.folder, target.output, "Regrouping")
             if target.output.regroups
@@ -175,9 +175,10 @@ class _TaskWriter:
         processor = replace(job.processor, transform=(transform := self._transform(fit)))
         meter, merges = None, RunningSummaries()
         if target.is_frozen:
+            fitted = transform_in(target.folder, fit)
             meter = shared(
                 f"{job.run_id} drift",
-                lambda: DriftMeter(transform_in(target.folder, fit), job.uses_kernels),
+                lambda: DriftMeter(fitted, job.uses_kernels and bool(fitted.kernel_features)),
             )
         how = target.output.first_format, transform.output_schema, target.output.shard_size
         series: dict[str, ShardSeries] = {}
@@ -187,6 +188,7 @@ class _TaskWriter:
             for chunk in job.chunks(work.task):
                 for done in processor.process(chunk, work.duplicates, source):
                     tally.add(done.counts, done.rejects)
+                    tally.keep_sample(done.inputs.batch)
                     for reject in done.rejects:
                         rejects.write(reject)
                     for split, rows in processor.by_split(source, done).items():
@@ -204,6 +206,7 @@ class _TaskWriter:
     def settle(self, reports: list[TaskReport], state: State) -> State:
         _refuse_no_rows(self.job.settle(reports).counts)
         receipts, drifts = zip(*(report.result for report in reports), strict=True)
+        state = with_sample(state, reports)
         found = sorted({shard.split for each in receipts for shard in each.shards})
         refuse_too_many(splits := list(dict.fromkeys([*self.target.splits, *found])))
         self.target.output.check_splits(splits)

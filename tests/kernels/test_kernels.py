@@ -141,8 +141,9 @@ def test_every_character_is_lowered_and_split_as_python_does():
 
 
 @given(st.lists(st.none() | st.text("aA \t\x1c\x85\u3000ȺΣ", max_size=200) | st.text("a ")))
-def test_texts_of_any_size_are_lowered_and_split(texts):
-    strings = sliced(texts, pa.string())
+@pytest.mark.parametrize("kind", [pa.string(), pa.large_string()])
+def test_texts_of_any_size_are_lowered_and_split(kind, texts):
+    strings = sliced(texts, kind)
     assert kernels.text.lower(strings).to_pylist() == [each and each.lower() for each in texts]
     words, starts = kernels.text.split_words(strings)
     words.validate(full=True)
@@ -188,3 +189,13 @@ def test_runs_of_integers_are_those_of_protocol_buffers(runs):
     assert pack_bytes(*kernels.records.varints(values, offsets)).to_pylist() == packed
     found, counts = kernels.records.integers(*unpack_bytes(pa.array(packed, pa.binary())))
     assert (found.tolist(), counts.tolist()) == (values.tolist(), offsets.tolist())
+
+
+def test_damaged_compiled_code_is_made_again(tmp_path):
+    code = "import numpy, shardmill.kernels as k; print(k.numbers.as_float32(numpy.ones(1)))"
+    settings = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    for _ in range(2):
+        assert subprocess.check_output([sys.executable, "-c", code], env=settings) == b"[1.]\n"
+        (index,) = tmp_path.rglob("*.nbi")
+        assert index.stat().st_size
+        index.write_bytes(b"")

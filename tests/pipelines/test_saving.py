@@ -2,12 +2,15 @@
 
 import json
 import math
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
+from pyarrow import parquet
 
 import shardmill
 from shardmill.frameworks import tf, tft
@@ -20,6 +23,7 @@ FEATURES = {
     "y": {"from": "n", "ops": ["log1p", "z_score"]},
     "id": {"from": "n", "ops": ["vocabulary"]},
 }
+RIGHT_KERNEL = Log1p.kernel
 LOGS = np.log1p(np.arange(500))
 EXPECTED = (LOGS - LOGS.mean()) / LOGS.std()
 
@@ -85,7 +89,10 @@ def test_another_process_saves_the_graph_if_it_can(python):
         pytest.skip("one core has no use for a second process")
     Path("a.csv").write_text(numbers(500))
     command = [sys.executable, "-c", BUILD, json.dumps(recipe(features=FEATURES)), python]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    Path("tmp").mkdir()
+    settings = os.environ | {"TMPDIR": str(Path("tmp").resolve())}
+    done = subprocess.run(command, capture_output=True, text=True, check=True, env=settings)
+    assert not list(Path("tmp").rglob("vocabulary*"))
     assert done.stdout.strip() == str(python != sys.executable)
     np.testing.assert_allclose(column("y"), EXPECTED, atol=1e-6)
     layer = tft.TFTransformOutput("out/transform")
@@ -122,3 +129,28 @@ def test_a_request_gives_the_same_whichever_features_share_a_call():
         }
     with pytest.raises(shardmill.DataError, match=r'row 2: column "b": -4.0 gives log1p'):
         transform({"a": [1.0] * 3, "b": [1.0, 1.0, -4.0], "c": [1.0] * 3})
+
+
+def test_the_rows_that_are_compared_are_among_those_written(wrong_kernel):
+    parquet.write_table(pa.table({"n": np.arange(5000)}), "a.parquet", row_group_size=500)
+    rows = [{"filter": {"column": "n", "min": 3000, "max": 3010}}]
+    features = {"y": {"from": "n", "ops": ["log1p"]}}
+    sources = [{"parquet": {"path": "a.parquet", "partition_size": 1}}]
+    assert shardmill.build(recipe(sources=sources, rows=rows, features=features)).rescans
+    np.testing.assert_allclose(column("y"), np.log1p(np.arange(3000, 3011)), rtol=1e-6)
+
+
+def test_no_later_build_uses_the_summaries_of_a_wrong_kernel(wrong_kernel, monkeypatch):
+    keys = {"features": FEATURES, "sources": [{"csv": {"path": "*.csv"}}]}
+    build(numbers(500), **keys)
+    monkeypatch.setattr(Log1p, "kernel", RIGHT_KERNEL)
+    build(numbers(500), "b.csv", **keys)
+    np.testing.assert_allclose(column("y"), np.tile(EXPECTED, 2), atol=1e-6)
+
+
+def test_drift_near_the_largest_float_can_be_stored():
+    keys = {"features": {"x": {"ops": ["z_score"]}}, "statistics": {"frozen": True}}
+    build("x\n-1e308\n1e308\n", **keys)
+    drift = build("x\n1.7e308\n1.7e308\n", **keys).drift["x"]
+    assert (drift["mean"], drift["mean_shift"]) == pytest.approx((1.7e308, 1.7))
+    assert column("x") == pytest.approx([1.7, 1.7])

@@ -66,30 +66,7 @@ class CategoryOp(GraphOp):
         return form_of(given.type.kind) != "float64"
 
 
-class Numbering(CategoryOp):
-    keep_ids: StrictBool = False
-    """A later build keeps every id that its output has given, and new values get the next ones."""
-
-    def after_earlier(
-        self, ranked: pa.RecordBatch, summary: pa.RecordBatch, given: Given
-    ) -> pa.RecordBatch:
-        """Puts the tokens that have an id already in front, also those that no row has now."""
-        if given.earlier is None:
-            return ranked
-        old, kind = given.earlier[TOKEN], given.type.element
-        is_spelt = pa.types.is_integer(old.type) and (is_text(kind) or pa.types.is_integer(kind))
-        if old.type != kind and not (is_spelt or form_of(old.type) == form_of(kind) == "float64"):
-            raise RecipeError(
-                f"keep_ids has given ids to values of {type_name(old.type)}, and the column is now "
-                f"{type_name(kind)}. Declare the earlier type, or choose another output path."
-            )
-        tokens = to_form(old.cast(kind) if is_text(kind) else old)
-        counts = summary["count"].take(pc.index_in(tokens, summary["value"])).fill_null(0)
-        new = ranked.filter(pc.invert(pc.is_in(ranked["value"], tokens)))
-        return pa.concat_batches([pa.record_batch({"value": tokens, "count": counts}), new])
-
-
-class Vocabulary(Numbering):
+class Vocabulary(CategoryOp):
     """Gives 0 for padding and null, 1 for unknown, then ids from 2 by falling count."""
 
     name = "vocabulary"
@@ -104,6 +81,8 @@ class Vocabulary(Numbering):
     """Takes the tokens from a file and not from the data: one a line, in the order of their ids."""
     shared: Annotated[str, Field(min_length=1)] | None = None
     """Features that give the same name have one vocabulary, counted over all of them."""
+    keep_ids: StrictBool = False
+    """A later build keeps every id that its output has given, and new values get the next ones."""
 
     @model_validator(mode="after")
     def _counts_only_without_file(self) -> Self:
@@ -146,7 +125,7 @@ class Vocabulary(Numbering):
         return None if self.keep_ids else self.size
 
     def fit(self, summary: pa.RecordBatch, given: Given) -> Statistics:
-        kept = self.after_earlier(commonest(summary, self.size, self.min_count), summary, given)
+        kept = _after_earlier(commonest(summary, self.size, self.min_count), summary, given)
         if given.earlier and self.size:
             kept = kept[: max(self.size, len(given.earlier[TOKEN]))]
         values = {
@@ -201,10 +180,13 @@ _UNSEEN_CLASS = (
 )
 
 
-class Label(Numbering):
+class Label(CategoryOp):
     """Gives class ids from 0 in sorted order. A null or an unseen class makes a bad row."""
 
     name = "label"
+
+    keep_ids: StrictBool = False
+    """A later build keeps every id that its output has given, and new values get the next ones."""
 
     @property
     def refuses(self) -> bool:
@@ -224,7 +206,7 @@ class Label(Numbering):
         keys = summary["value"]
         is_unsigned = pa.types.is_uint64(given.type.element)
         classes = summary.take(pc.sort_indices(keys.view(pa.uint64()) if is_unsigned else keys))
-        classes = self.after_earlier(classes, summary, given)
+        classes = _after_earlier(classes, summary, given)
         return Statistics(
             {"first_id": 0, "classes": len(classes)}, token_table(classes, given, self.keep_ids)
         )
@@ -266,6 +248,23 @@ def hash_buckets(values: Tensor, buckets: int) -> Tensor:
     values = key_tensor(values)
     text = values if values.dtype == tf.string else tf.strings.as_string(values)
     return tf.strings.to_hash_bucket_fast(text, buckets)
+
+
+def _after_earlier(ranked: pa.RecordBatch, summary: pa.RecordBatch, given: Given) -> pa.RecordBatch:
+    """Puts the tokens that have an id already in front, also those that no row has now."""
+    if given.earlier is None:
+        return ranked
+    old, kind = given.earlier[TOKEN], given.type.element
+    is_spelt = pa.types.is_integer(old.type) and (is_text(kind) or pa.types.is_integer(kind))
+    if old.type != kind and not (is_spelt or form_of(old.type) == form_of(kind) == "float64"):
+        raise RecipeError(
+            f"keep_ids has given ids to values of {type_name(old.type)}, and the column is now "
+            f"{type_name(kind)}. Declare the earlier type, or choose another output path."
+        )
+    tokens = to_form(old.cast(kind) if is_text(kind) else old)
+    counts = summary["count"].take(pc.index_in(tokens, summary["value"])).fill_null(0)
+    new = ranked.filter(pc.invert(pc.is_in(ranked["value"], tokens)))
+    return pa.concat_batches([pa.record_batch({"value": tokens, "count": counts}), new])
 
 
 def token_table(summary: pa.RecordBatch, given: Given, is_mixed: bool = False) -> pa.RecordBatch:

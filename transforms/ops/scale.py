@@ -165,11 +165,14 @@ class MomentScaling(Scaling):
         fitted = (np.asarray(statistics[name]).reshape(rows, -1)[-1] for name in ("mean", "std"))
         mean, deviation = (each[elements] for each in fitted)
         counts, new = summary["count"].to_numpy(), summary["mean"].to_numpy()
-        shifts = np.divide(new - mean, deviation, out=np.zeros(len(new)), where=deviation > 0)
+        with np.errstate(over="ignore"):
+            halves = np.divide(
+                new / 2 - mean / 2, deviation, np.zeros(len(new)), where=deviation > 0
+            )
+        # A manifest cannot hold an infinity.
+        shifts = halves.clip(-_LARGEST_FLOAT32, _LARGEST_FLOAT32) * 2
         measures = {"mean": new, "fitted_mean": mean, "mean_shift": shifts}
-        averages = {
-            name: float(np.average(each, weights=counts)) for name, each in measures.items()
-        }
+        averages = {name: float(each @ (counts / counts.sum())) for name, each in measures.items()}
         return {"values": int(counts.sum()), **averages}
 
     def apply(self, column: Column, context: Context) -> Column:

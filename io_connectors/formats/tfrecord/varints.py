@@ -14,7 +14,21 @@ Bytes = npt.NDArray[np.uint8]
 MAX_VARINT_BYTES = 10
 
 _PIECE_BYTES = 192 << 10
-_LONG_RUN_BYTES = 512
+LONG_RUN_BYTES = 512
+
+_kernel_is_ready = False
+
+
+def prepare_kernel() -> None:
+    """Lets long runs go to a kernel from now on, unless this is a trainer's install.
+
+    The caller's thread loads it. A reading thread that did so would leave Numba's locks held in any
+    process that was forked meanwhile.
+    """
+    global _kernel_is_ready
+    if not is_for_trainer():
+        kernels.records.integers(np.zeros(1, np.uint8), np.arange(2))
+        _kernel_is_ready = True
 
 
 def decode_varints_at(data: Bytes, places: Ints) -> tuple[Ints, Ints]:
@@ -37,8 +51,7 @@ def decode_varints_at(data: Bytes, places: Ints) -> tuple[Ints, Ints]:
 
 def decode_varints(data: Bytes, offsets: Ints) -> tuple[Ints, Ints]:
     """Reads runs of values that lie end to end. Turns offsets in bytes into offsets in values."""
-    # A trainer's install has no Numba, and for short rows it is not worth loading.
-    if len(data) > _LONG_RUN_BYTES * len(offsets) and not is_for_trainer():
+    if _kernel_is_ready and len(data) > LONG_RUN_BYTES * len(offsets):
         return kernels.records.integers(data, offsets)
     is_first = pooled(len(data) + 1, np.bool_)
     is_first[0] = True

@@ -10,15 +10,20 @@ from typing import Any, TypeVar, cast
 import numba
 from llvmlite import ir
 from numba import types
+from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 from shardmill.arrow.arrays import Array
+from shardmill.errors import UsageError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 SLACK = 16
 """How many bytes `copy` may overwrite after those that it was asked to."""
+
+if numba.config.DISABLE_JIT:
+    raise UsageError("shardmill's kernels run only compiled. Unset NUMBA_DISABLE_JIT.")
 
 # Numba would import the rest of itself in the first call of a kernel, outside the import's context.
 cpu_target.target_context.refresh()
@@ -30,11 +35,27 @@ _WORD, _BYTE = ir.IntType(64), ir.IntType(8)
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
+class _Cache(FunctionCache):
+    """Compiled code can always be made again, so a damaged file or a full disk stops nothing."""
+
+    def load_overload(self, *arguments: Any) -> Any:
+        try:
+            return super().load_overload(*arguments)
+        except Exception:
+            with contextlib.suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, *arguments: Any) -> None:
+        with contextlib.suppress(Exception):
+            super().save_overload(*arguments)
+
+
 def kernel(function: F) -> F:
     """Compiles on the first call, and keeps the code on disk if any folder for it is writable."""
     compiled = numba.njit(nogil=True, **_OPTIONS)(function)
     with contextlib.suppress(RuntimeError):
-        compiled.enable_caching()
+        compiled._cache = _Cache(function)
     return cast(F, compiled)
 
 

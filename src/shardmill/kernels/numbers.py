@@ -18,7 +18,7 @@ _log1p_of_parts = inlined(logarithm.log1p_of_parts)
 
 
 def plain_integers(text: pa.Array) -> pa.Array | None:
-    """Gives None unless each value is null, or has up to 18 digits and is spelled as by `str`."""
+    """Gives None unless each value is null, or an integer of up to 18 digits with none to spare."""
     data, offsets = unpack_bytes(text)
     values = np.empty(len(text), np.int64)
     if _parse(read_only(data), offsets, values) != text.null_count:

@@ -18,18 +18,26 @@ _NOT_ONE_TO_ONE = "İΣ"
 
 
 def lower(strings: pa.Array) -> pa.Array:
-    data, offsets = unpack_bytes(strings := strings.cast(pa.string()))
+    data, offsets = unpack_bytes(strings)
     if _is_ascii(data):
-        return pc.ascii_lower(strings)
+        # Made anew, because Arrow's function misreads offsets that do not start at 0.
+        result = pc.ascii_lower(_strings(data, pa.array(offsets, pa.int32()).to_numpy()))
+    else:
+        result = _lower_unicode(strings, data, offsets)
+    return pc.if_else(strings.is_valid(), result, None) if strings.null_count else result
+
+
+def _lower_unicode(strings: pa.Array, data: Array, offsets: Ints) -> pa.Array:
     # A letter of two bytes may become one of three.
     lowered = pooled(len(data) * 3 // 2, np.uint8)
     ends, is_left = np.zeros(len(offsets), np.int32), np.zeros(len(strings), bool)
     _lower(read_only(data), offsets, _small_letters(), lowered, ends, is_left)
-    result = _strings(lowered, ends)
-    if is_left.any():
-        by_python = [each and each.lower() for each in strings.filter(is_left).to_pylist()]
-        result = pc.replace_with_mask(result, pa.array(is_left), pa.array(by_python, pa.string()))
-    return pc.if_else(strings.is_valid(), result, None) if strings.null_count else result
+    if not is_left.any():
+        return _strings(lowered, ends)
+    by_python = pa.array(
+        [each.lower() for each in strings.filter(is_left).to_pylist()], pa.string()
+    )
+    return pc.replace_with_mask(_strings(lowered, ends), pa.array(is_left), by_python)
 
 
 def split_words(strings: pa.Array) -> tuple[pa.Array, Ints]:

@@ -13,9 +13,11 @@ import pyarrow as pa
 
 from shardmill.arrow.arrays import Ints
 from shardmill.arrow.hashing import Hashes, digest
-from shardmill.arrow.types import list_depth, type_name
+from shardmill.arrow.types import element_type, is_sequence, list_depth, type_name
 from shardmill.dataset.index import extent_name
 from shardmill.dataset.reader import StoredSplit
+from shardmill.io_connectors.formats.tfrecord.format import RecordSink
+from shardmill.io_connectors.formats.tfrecord.varints import LONG_RUN_BYTES
 from shardmill.loader.epochs import Epoch, row_keys
 from shardmill.loader.gaps import Gap
 from shardmill.loader.node import Blocks, Demand, Node, Shuffle, State, blocks_by_position
@@ -130,6 +132,15 @@ class Stored(Node[Rows]):
     @cached_property
     def row_bytes(self) -> float:
         return self.source.row_bytes
+
+    @property
+    def has_long_varints(self) -> bool:
+        source = self.source
+        is_records = isinstance(source, StoredSplit) and isinstance(source.sink, RecordSink)
+        lists = (element_type(kind) for kind in self.schema.types if is_sequence(kind))
+        return (
+            is_records and self.row_bytes > LONG_RUN_BYTES and any(map(pa.types.is_integer, lists))
+        )
 
     @property
     def content(self) -> str:

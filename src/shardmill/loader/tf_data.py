@@ -15,6 +15,7 @@ from shardmill.arrow.types import element_type, inner_shape, is_bytes, is_text, 
 from shardmill.errors import DataError, UsageError, list_names, quote
 from shardmill.frameworks import Tensor, tf, undo_generator_trimming
 from shardmill.io_connectors.formats.column_streams import dtype_of
+from shardmill.io_connectors.formats.tfrecord import varints
 from shardmill.loader import arguments as check
 from shardmill.loader.arguments import split_labels
 from shardmill.loader.batch_reader import BatchReader, Chunks, converted
@@ -31,6 +32,7 @@ from shardmill.loader.layout import (
 )
 from shardmill.loader.read_ahead import Prefetcher
 from shardmill.loader.state import Position
+from shardmill.loader.stored import Stored
 from shardmill.loader.values import MISFITS, as_plain
 
 TEXT = pa.large_binary()
@@ -208,6 +210,8 @@ def to_tf(
             "to_tf: map after batch gives padded arrays, which cannot be ragged. Call map before "
             "batch, or use tf.data's map after to_tf."
         )
+    if any(isinstance(node, Stored) and node.has_long_varints for node in reader.node.walk()):
+        varints.prepare_kernel()
     form = TensorBuilder(reader.layout, ragged)
     parts = mapped_parts(reader) if reader.functions else parts_of(reader, form)
     split_labels("to_tf", dict.fromkeys(name for name, _ in parts), label, weight)

@@ -254,7 +254,9 @@ def test_an_exploded_dataset_builds_verifies_reports_and_serves(cli):
     assert (column("size"), column("key")) == ([3, 3, 3, 1], ["1a", "1b", "1a", "3c"])
     assert (result.rows_read, result.rows_added, result.rows_filtered) == (3, 2, 1)
     assert cli("verify", "out").code == cli("report", "out").code == 0
-    assert "The sources were not sampled" not in Path("report.html").read_text()
+    assert "The sources were not sampled" not in (page := Path("report.html").read_text())
+    assert "3 rows read + 2 added =" in page
+    assert "3 read + 2 added by rows.1.explode = 4 written" in cli("inspect", "out").out
     transform = shardmill.load_transform("out")
     assert dict(zip(transform.input_schema.names, transform.input_schema.types, strict=True)) == {
         "size": pa.int64(),

@@ -64,8 +64,10 @@ def _print_summary(folder: DatasetFolder, found: Mapping[str, Any]) -> None:
         filtered = "".join(
             f" + {n:,} filtered {how_filtered(key)}" for key, n in counts["filtered"].items()
         )
+        more = (counts.get("added") or {}).items()
+        added = "".join(f" + {n:,} added {how_filtered(key)}" for key, n in more)
         print(
-            f"  {counts['read']:,} read = {counts['written']:,} written{filtered}"
+            f"  {counts['read']:,} read{added} = {counts['written']:,} written{filtered}"
             f" + {counts['rejected']:,} rejected"
         )
     print("Features", table(_feature_line(*each) for each in found["features"].items()), sep="\n")

@@ -33,6 +33,7 @@ EXAMPLES = {
     "cross": (["city", "count"], [{"cross": {"buckets": 99}}]),
     "date_part": ("time", [{"date_part": {"part": "weekday"}}, "one_hot"]),
     "fill_missing": ("count", [{"fill_missing": {"with": "median", "indicator": True}}]),
+    "frequency": ("count", ["frequency"]),
     "hash": ("city", [{"hash": {"buckets": 9}}]),
     "is_missing": ("city", ["is_missing"]),
     "l2_normalize": ("numbers", ["l2_normalize"]),
@@ -55,6 +56,7 @@ EXAMPLES = {
     "row_z_score": ("numbers", ["row_z_score"]),
     "sentencepiece": ("text", [{"sentencepiece": {"file": "pieces.model", "add_bos": True}}]),
     "strip_accents": ("text", ["strip_accents"]),
+    "target_mean": ("city", [{"target_mean": {"target": "number"}}]),
     "tf_idf": ("text", ["words", "vocabulary", "tf_idf"]),
     "tokenizer": (
         "text",

@@ -182,11 +182,12 @@ class Scan:
         has_spellings = name in self.request.kept and not all(each.typed for each in self.sources)
         return has_spellings and is_text(self.schema.field(name).type)
 
-    def unknown_column(self, name: str) -> RecipeError:
+    def unknown_column(self, name: str, others: Sequence[str] = ()) -> RecipeError:
+        """`others` are further names that may have been meant."""
         seen = self.columns_seen
         return RecipeError(
             f"no column {quote(name)}. The sources have: {list_names(seen)}."
-            + did_you_mean(name, seen)
+            + did_you_mean(name, [*seen, *others])
         )
 
     def revised(self, source: int, survey: Survey) -> "Scan":

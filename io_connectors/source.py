@@ -13,6 +13,7 @@ from shardmill.arrow.types import common_type, type_name
 from shardmill.chunks import Chunk
 from shardmill.errors import DataError, quote
 from shardmill.options import Plugin, Registry, SplitName
+from shardmill.secrets import Hidden
 
 
 class Partition(Protocol):
@@ -132,6 +133,11 @@ class Source(Plugin, Generic[P]):
     def part_of_file(self) -> str | None:
         """Names the table that it reads, where a file holds several."""
         return None
+
+    def with_secrets(self) -> dict[str, Any]:
+        """An entry from which an equal source can be made."""
+        hidden = {key: value for key, value in self if isinstance(value, Hidden)}
+        return {self.name: self.options() | hidden}
 
     def has_plain_numbers(self, survey: Survey) -> bool:
         """False if a number that it gives as text may have a decimal comma."""

@@ -70,8 +70,8 @@ class _AnalyzerRows:
         units = (replace(work, task=unit) for unit in units_of(work.task, self.files))
         for chunk in (chunk for unit in units for chunk in job.selected(unit, tally)):
             own = chunk.keep(processor.in_split(self.split, work.task.source, chunk.batch))
-            tally.reject((left := screen.screened(own, work.duplicates)).rejects)
-            batch = processor.filter(self.selection, left.batch, work.duplicates)
+            tally.reject((left := screen.screened(own, work.lookups)).rejects)
+            batch = processor.filter(self.selection, left.batch, work.lookups)
             if len(batch := as_analyzer_batch(batch, self.inputs)):
                 spill.add(work.task.number, batch.select(self.used))
                 count += len(batch)

@@ -90,8 +90,8 @@ def launch(
         run.folder = locked.enter_context(writing_lock(run.folder))
         changed = run.bring_up_to_date()
         seconds = time.monotonic() - started
-        surveys = run.plan().scan.surveys if changed else ()
-        notes = [*map(listing_notes, inputs.partitions), *(survey.notes for survey in surveys)]
+        surveys = run.plan().surveys if changed else ()
+        notes = [*map(listing_notes, inputs.all_partitions), *(survey.notes for survey in surveys)]
         detected = list(dict.fromkeys(note for own in notes for note in own))
         if run.monitor and run.monitor.is_detached:
             return BuildResult.pending(run.folder, seconds, run.monitor.link)

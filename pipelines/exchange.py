@@ -5,6 +5,7 @@ batches pass through the runner. The worker that gets a bucket reads them back.
 """
 
 import collections
+import itertools
 import os
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -94,6 +95,20 @@ class Spill:
             if len(rows):
                 own = keys[rows]
                 self.add(bucket, batch.take(rows), (int(own.min()), int(own.max())))
+
+    def add_all_by_key(
+        self, batches: Iterable[tuple[pa.RecordBatch, Hashes]], starts: Hashes
+    ) -> None:
+        """Gathers some first, so that the slices are not tiny."""
+        waiting, size = list[tuple[pa.RecordBatch, Hashes]](), 0
+        for each in itertools.chain(batches, [None]):
+            if each is not None:
+                waiting.append(each)
+                size += each[0].nbytes + each[1].nbytes
+            if waiting and (each is None or size > RUN_BYTES):
+                rows, keys = zip(*waiting, strict=True)
+                self.add_by_key(pa.concat_batches(rows), np.concatenate(keys), starts)
+                waiting, size = [], 0
 
     def finish(self) -> list[Slice]:
         if not (self._folder and self._file):

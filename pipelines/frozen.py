@@ -71,12 +71,13 @@ class Frozen:
         """Serving would go on with the stored expressions."""
         for name, own in ours.items():
             found, stored = (
-                (each and each.expressions) or () for each in (own, self.derivations[name])
+                [(column.name, str(column)) for column in (each.columns if each else ())]
+                for each in (own, self.derivations[name])
             )
             if unlike := sorted({column for column, _ in set(found) ^ set(stored)}):
                 raise RecipeError(
                     f"the transform in {self.folder} derives {list_names(unlike)} in another way. "
-                    "Use the same expressions, or take frozen out.",
+                    "Use the same steps, or take frozen out.",
                     _AT,
                 )
 

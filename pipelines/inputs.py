@@ -4,18 +4,22 @@ import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from shardmill import storage
 from shardmill.arrow.hashing import digest
 from shardmill.arrow.types import parse_type
+from shardmill.cache import Cache
 from shardmill.errors import KeyPath, RecipeError, quote, under
 from shardmill.io_connectors.files.source import FilePartition
 from shardmill.io_connectors.scan import list_partitions
-from shardmill.io_connectors.source import Cost, Partition, Request
+from shardmill.io_connectors.source import Cost, Partition, Request, Source
 from shardmill.options import Plugin
 from shardmill.pipelines.earlier_ids import earlier_ids
 from shardmill.pipelines.frozen import Frozen
+from shardmill.pipelines.joined import JoinedSource
 from shardmill.pipelines.split_history import SplitHistory
+from shardmill.pipelines.unbounded import check_unbounded
 from shardmill.recipe.model import Recipe
 from shardmill.recipe.variants import Resolved, resolve_variants
 from shardmill.storage.new_file import OWN_PATH
@@ -24,7 +28,10 @@ from shardmill.transforms.feature import Chain, Known, chains_of, load_files
 from shardmill.transforms.op import FOLD, Statistics
 from shardmill.transforms.preprocessing_fn import LoadedFn
 from shardmill.transforms.rows.derive import Derive
-from shardmill.transforms.rows.steps import Dedup, RowStep
+from shardmill.transforms.rows.group import Group
+from shardmill.transforms.rows.join import Join
+from shardmill.transforms.rows.split import Split
+from shardmill.transforms.rows.steps import RowStep, Steps
 from shardmill.transforms.user_code import UserCode
 
 
@@ -51,6 +58,10 @@ class Inputs:
     """What the ops have read from files of their own."""
     preprocessing: LoadedFn | None
     frozen: Frozen | None
+    joined: Mapping[int, JoinedSource] = field(default_factory=dict)
+    """By the number of its step."""
+    reads_joined: bool = True
+    """False where no row of those may be read, since it would be billed."""
     _divided: dict[int, Sequence[Partition]] = field(default_factory=dict, compare=False)
 
     @classmethod
@@ -59,10 +70,11 @@ class Inputs:
         with recipe.locating():
             variants = resolve_variants(recipe.features, recipe.rows, recipe.variants)
             if recipe.is_unbounded:
-                _check_unbounded(recipe, variants)
+                check_unbounded(recipe)
             none: Sequence[Sequence[Partition]] = [()] * len(recipe.sources)
             partitions = list_partitions(recipe.sources, recipe.base) if lists else none
-            _refuse_own_output(recipe, partitions)
+            for number, (source, listed) in enumerate(zip(recipe.sources, partitions, strict=True)):
+                _refuse_own_output(recipe, listed, ("sources", number, source.name))
             with under("preprocessing_fn"):
                 own = recipe.preprocessing_fn.load(recipe.base) if recipe.preprocessing_fn else None
             columns = zip(*(each.rows for each in variants.values()), strict=False)
@@ -75,15 +87,93 @@ class Inputs:
                     chains = chains_of(variant.features, (*rows, *recipe.statistics.rows))
                     loaded = {} if frozen else load_files(chains, recipe.base, loaded)
                 views[name] = View(chains, rows)
-        return cls(recipe, partitions, variants, shared, views, loaded, own, frozen)
+            inputs = cls(recipe, partitions, variants, shared, views, loaded, own, frozen)
+            return inputs._with_joined_sources()
+
+    def _with_joined_sources(self) -> "Inputs":
+        """Lists them, and finds out which columns each adds."""
+        joins = {n: step for n, step in enumerate(self.shared_rows) if isinstance(step, Join)}
+        if not joins:
+            return self
+        takes_all = self.keeps_every_column or (
+            self.preprocessing and not self.preprocessing.columns
+        )
+        used = None if takes_all else {name for name, _ in self.named_columns()}
+        listed = {}
+        for number, step in joins.items():
+            with under("rows", number, step.name):
+                with under("source", step.source.name):
+                    partitions = step.source.partitions(self.recipe.base)
+                _refuse_own_output(self.recipe, partitions, ("source", step.source.name))
+                listed[number] = JoinedSource.of(step, partitions, used)
+        named = self.with_joined(listed)
+        return named.with_joined(
+            {
+                n: replace(each, request=named._joined_request(each.step))
+                for n, each in listed.items()
+            }
+        )
+
+    def with_joined(self, joined: Mapping[int, JoinedSource]) -> "Inputs":
+        """Their steps take the places of the recipe's."""
+
+        def replaced(steps: Steps) -> Steps:
+            return tuple(joined[n].step if n in joined else step for n, step in enumerate(steps))
+
+        variants = {n: replace(each, rows=replaced(each.rows)) for n, each in self.variants.items()}
+        changed = replace(
+            self, joined=joined, variants=variants, shared_rows=replaced(self.shared_rows)
+        )
+        # These read the output, which a run goes on to change.
+        known = {k: v for k, v in vars(self).items() if k in ("split_history", "known_ahead")}
+        vars(changed).update(known)
+        return changed
+
+    def _joined_request(self, step: Join) -> Request:
+        """What the recipe says of a column also holds for the joined source's column behind it."""
+        assert step.columns_ is not None
+        added = dict(zip(step.adds(), dict.fromkeys(step.columns_), strict=True))
+        theirs = (*step.source_keys, *filter(None, [step.source_time]))
+        names = {name: name for name in theirs} | dict(zip(step.columns(), theirs, strict=True))
+        later = {n for each in self.shared_rows if each is not step for n in each.adds()}
+        plain = {ours: name for ours, name in added.items() if ours not in later}
+        wishes, fitted = self._wishes, self.frozen.input_types if self.frozen else {}
+        declared = {name: fitted[ours] for ours, name in plain.items() if ours in fitted}
+        declared |= {
+            n: wishes.declared[o] for o, n in (names | added).items() if o in wishes.declared
+        }
+
+        def own(hinted: frozenset[str]) -> frozenset[str]:
+            return frozenset(plain[name] for name in hinted & plain.keys())
+
+        return Request(
+            tuple(dict.fromkeys([*theirs, *added.values()])),
+            declared,
+            numeric=own(wishes.numeric - wishes.kept),
+            textual=own(wishes.textual),
+            categorical=own(wishes.categorical),
+        )
+
+    def share_tables(self, cache: Cache) -> None:
+        """For workers in other processes."""
+        for each in self.joined.values():
+            each.step.table.share(cache)
 
     @property
     def keeps_every_column(self) -> bool:
         return self.recipe.features is None and self.preprocessing is None
 
+    @property
+    def split(self) -> Split | None:
+        """After `group`, a hash of the whole row would move it whenever its key gets more rows."""
+        split, groups = self.recipe.split, [s for s in self.shared_rows if isinstance(s, Group)]
+        if split and groups and split.columns is None:
+            return split.model_copy(update={"by": groups[-1].by})
+        return split
+
     @functools.cached_property
     def split_history(self) -> SplitHistory | None:
-        return SplitHistory.of(self.recipe)
+        return SplitHistory.of(self.recipe, self.split)
 
     @functools.cached_property
     def known_ahead(self) -> Known:
@@ -102,11 +192,13 @@ class Inputs:
         """Every source, row step, op and format that the recipe names."""
         ops = (step.op for view in self.views.values() for c in view.chains for step in c.steps)
         formats = [self.recipe.output.format] if self.recipe.output else []
-        return [*self.recipe.sources, *(step for step, _ in self.row_steps()), *ops, *formats]
+        sources = (source for source, _ in self.recipe.all_sources())
+        return [*sources, *(step for step, _ in self.row_steps()), *ops, *formats]
 
     @property
-    def has_dedup(self) -> bool:
-        return any(isinstance(step, Dedup) for step, _ in self.row_steps())
+    def keyed_steps(self) -> list[str]:
+        """Their names. A join is among them once its source has proved too large to broadcast."""
+        return list(dict.fromkeys(step.name for step, _ in self.row_steps() if step.is_keyed))
 
     @property
     def has_folds(self) -> bool:
@@ -128,38 +220,63 @@ class Inputs:
                 found += recipe.preprocessing_fn.dependencies(recipe.base)
         return found
 
+    @property
+    def all_sources(self) -> list[Source[Any]]:
+        """The recipe's own, and then the joined ones."""
+        return [*self.recipe.sources, *(each.step.source for each in self.joined.values())]
+
+    @property
+    def all_partitions(self) -> list[Sequence[Partition]]:
+        return [*self.partitions, *(each.partitions for each in self.joined.values())]
+
     @functools.cached_property
     def key(self) -> str:
         """Changes when any file that the recipe reads does."""
-        fingerprints = [[each.fingerprint for each in own] for own in self.partitions]
+        fingerprints = [[each.fingerprint for each in own] for own in self.all_partitions]
         if self.frozen and not self.frozen.is_own:
             return digest(fingerprints, self.frozen.fit.whole_key)
         code = self.preprocessing and self.preprocessing.code
         return digest(fingerprints, [each.key for each in self.loaded.values()], code)
 
     @functools.cached_property
-    def request(self) -> Request:
-        recipe, own = self.recipe, self.preprocessing
-        steps = [step for step, _ in self.row_steps()]
-        needs = [*(step.columns() for step in steps), recipe.split.columns if recipe.split else ()]
-        everything = self.keeps_every_column or None in needs or (own and own.columns is None)
-        used, added = tuple(dict.fromkeys(name for name, _ in self.uses())), self.added_columns
+    def _wishes(self) -> Request:
+        """How the recipe takes each column, wherever that comes from."""
+        own, steps = self.preprocessing, [step for step, _ in self.row_steps()]
         numeric = self._taken_as("numbers") | _columns_of(s for s in steps if s.takes_numbers)
         textual = self._taken_as("text") | _columns_of(s for s in steps if s.takes_text)
         if own:
             numeric |= own.columns_of("int64", "float32")
             textual |= own.columns_of("string")
-        declared = {name: parse_type(kind) for name, kind in recipe.columns.items()}
         chains = [chain for view in self.views.values() for chain in view.chains]
         classes = {n for chain in chains if chain.takes_categories for n in chain.from_columns}
         kept = classes | {chain.column for chain in chains if not chain.steps}
+        return Request(
+            declared={name: parse_type(kind) for name, kind in self.recipe.columns.items()},
+            numeric=frozenset(numeric),
+            textual=frozenset(textual - numeric),
+            kept=frozenset(numeric if self.keeps_every_column else numeric & kept),
+            categorical=frozenset(classes),
+        )
+
+    @functools.cached_property
+    def request(self) -> Request:
+        own, wishes, steps = (
+            self.preprocessing,
+            self._wishes,
+            [step for step, _ in self.row_steps()],
+        )
+        needs = [*(step.columns() for step in steps), self.split.columns if self.split else ()]
+        everything = self.keeps_every_column or None in needs or (own and own.columns is None)
+        used, added = tuple(dict.fromkeys(name for name, _ in self.uses())), self.added_columns
+        joined = {name for each in self.joined.values() for name in each.declarable} - set(used)
+        declared = {name: kind for name, kind in wishes.declared.items() if name not in joined}
         request = Request(
             None if everything else used,
             declared,
-            numeric=frozenset(numeric - added),
-            textual=frozenset(textual - numeric - added),
-            kept=frozenset(numeric if self.keeps_every_column else numeric & kept) - added,
-            categorical=frozenset(classes - added),
+            numeric=wishes.numeric - added,
+            textual=wishes.textual - added,
+            kept=wishes.kept - added,
+            categorical=wishes.categorical - added,
         )
         if self.frozen:
             exploded = {n for step in steps if not isinstance(step, Derive) for n in step.adds()}
@@ -185,11 +302,17 @@ class Inputs:
 
     @functools.cached_property
     def costs(self) -> Sequence[Cost | None]:
-        """For each source."""
+        """For each of `all_sources`."""
         found = []
         for number, source in enumerate(self.recipe.sources):
             with self.recipe.locating(), under("sources", number, source.name):
                 found.append(source.cost(self.partitions[number], self.request))
+        for number, each in self.joined.items():
+            with (
+                self.recipe.locating(),
+                under("rows", number, "join", "source", each.step.source.name),
+            ):
+                found.append(each.cost)
         return found
 
     def row_steps(self) -> Iterator[tuple[RowStep, KeyPath]]:
@@ -201,9 +324,14 @@ class Inputs:
     def added_columns(self) -> frozenset[str]:
         return frozenset(name for step in self.shared_rows for name in step.adds())
 
+    @property
+    def offered_columns(self) -> list[str]:
+        """All that the joins could add."""
+        return [name for each in self.joined.values() for name in each.offered]
+
     def uses(self) -> Iterator[tuple[str, KeyPath]]:
         """Each column that the recipe reads from its sources by name, and where it says so."""
-        yield from (each for each in self._named_columns() if each[0] not in self.added_columns)
+        yield from (each for each in self.named_columns() if each[0] not in self.added_columns)
         yield from self._replaced_columns()
         if self.recipe.output and (window := self.recipe.output.window):
             yield window.column, ("output", "window", "column")
@@ -215,16 +343,16 @@ class Inputs:
             yield from ((name, at) for name in step.columns() or () if name in pending)
             pending -= set(step.adds())
 
-    def _named_columns(self) -> Iterator[tuple[str, KeyPath]]:
+    def named_columns(self, with_steps: bool = True) -> Iterator[tuple[str, KeyPath]]:
         for variant, view in self.views.items():
             for chain in view.chains:
                 at = (*self.variants[variant].at, "features", chain.name)
                 yield from ((name, at) for name in (*chain.columns, *chain.fit_columns))
-        for step, at in self.row_steps():
+        for step, at in self.row_steps() if with_steps else ():
             yield from ((name, at) for name in step.columns() or ())
         if self.preprocessing:
             yield from ((name, ("preprocessing_fn",)) for name in self.preprocessing.columns or ())
-        if split := self.recipe.split:
+        if split := self.split:
             yield from ((name, ("split", split.key_of_columns)) for name in split.columns or ())
 
     @functools.cached_property
@@ -252,41 +380,16 @@ def _columns_of(steps: Iterable[RowStep]) -> set[str]:
     return {name for step in steps for name in step.columns() or ()}
 
 
-def _refuse_own_output(recipe: Recipe, partitions: Sequence[Sequence[Partition]]) -> None:
+def _refuse_own_output(recipe: Recipe, partitions: Sequence[Partition], at: KeyPath) -> None:
     if recipe.output is None:
         return
     with under("output", "path"):
         root = storage.resolve(recipe.output.path, recipe.base) + "/"
-    for number, (source, own) in enumerate(zip(recipe.sources, partitions, strict=True)):
-        for path in (each.file.path for each in own if isinstance(each, FilePartition)):
-            if path.startswith(root) and OWN_PATH.fullmatch(path.removeprefix(root)):
-                raise RecipeError(
-                    f"it takes in {storage.shown(path)}, which is this recipe's own output, so "
-                    "each build would repeat the rows of the last. Narrow the path, or move the "
-                    "output out of it.",
-                    ("sources", number, source.name, "path"),
-                )
-
-
-def _check_unbounded(recipe: Recipe, variants: Mapping[str, Resolved]) -> None:
-    for variant in variants.values():
-        for number, step in enumerate(variant.rows):
-            if step.goes_by_place:
-                advice = "Give it by." if step.name == "sample" else "Leave it out."
-                raise RecipeError(
-                    "this step needs to know every row's place, which an unbounded source does "
-                    f"not give. {advice}",
-                    (*variant.at, "rows", number, step.name),
-                )
-    if recipe.has_open_splits:
-        raise RecipeError(
-            "a stream's splits are fixed when it starts. List the column's values under names, as "
-            "in names: {train: train, test: test}.",
-            ("split", "column"),
-        )
-    if recipe.output and recipe.output.regroups:
-        raise RecipeError(
-            "this needs all rows, and an unbounded source never ends. Leave it out, and run "
-            "`shardmill reshard` on the dataset whenever you need such a copy.",
-            ("output", "shuffle" if recipe.output.shards is None else "shards"),
-        )
+    for path in (each.file.path for each in partitions if isinstance(each, FilePartition)):
+        if path.startswith(root) and OWN_PATH.fullmatch(path.removeprefix(root)):
+            raise RecipeError(
+                f"it takes in {storage.shown(path)}, which is this recipe's own output, so "
+                "each build would repeat the rows of the last. Narrow the path, or move the "
+                "output out of it.",
+                (*at, "path"),
+            )

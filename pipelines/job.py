@@ -1,12 +1,10 @@
 """What the workers of a build are told about its sources, and how a pass over those goes."""
 
 import functools
-import hashlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from shardmill.arrow.hashing import digest
@@ -17,9 +15,9 @@ from shardmill.frameworks import tf
 from shardmill.io_connectors.scan import Scan, Task, TypesWidened
 from shardmill.io_connectors.source import Partition
 from shardmill.pipelines.exchange import Spill
-from shardmill.pipelines.processor import Duplicates, Processor
+from shardmill.pipelines.processor import Lookups, Processor
 from shardmill.pipelines.progress import Stopped, monitor_of
-from shardmill.pipelines.reader import ROW_BITS, TaskReader
+from shardmill.pipelines.reader import TaskReader
 from shardmill.pipelines.stages import Map, State
 from shardmill.pipelines.surveys import SavedSurveys
 from shardmill.pipelines.tally import Tally, check_bad_rows, spread_rows
@@ -27,6 +25,7 @@ from shardmill.recipe.model import BadRows
 from shardmill.transforms.feature import Chain
 from shardmill.transforms.kernel import may_have_kernels
 from shardmill.transforms.op import GraphOp
+from shardmill.transforms.rows.lookup import Lookup
 
 
 class KernelsDiffer(ShardmillError):
@@ -35,22 +34,21 @@ class KernelsDiffer(ShardmillError):
 
 @dataclass(frozen=True)
 class Work:
-    """A task, and the rows of it that each `dedup` step leaves out."""
+    """A task, and what the keyed steps have found for its rows."""
 
     task: Task
-    duplicates: Duplicates
+    lookups: Lookups
 
     @property
-    def duplicates_key(self) -> str:
+    def lookups_key(self) -> str:
         """It does not change when partitions are added before these."""
-        first, size = self.task.first_partition << ROW_BITS, len(self.task.partitions) << ROW_BITS
-        own = (
-            (key, ids[(ids >= first) & (ids < first + size)] - first)
-            for key, ids in self.duplicates.items()
-        )
-        found = sorted(
-            (key, hashlib.sha256(ids.tobytes()).hexdigest()) for key, ids in own if len(ids)
-        )
+        first = self.task.first_partition
+        found = [
+            (key, place, lookup.keys[first + place])
+            for key, lookup in sorted(self.lookups.items())
+            for place in range(len(self.task.partitions))
+            if first + place in lookup.keys
+        ]
         return digest(found) if found else ""
 
 
@@ -110,7 +108,7 @@ class Job:
         tally, monitor = Tally(self.bad_rows, sample_share=sample_share), monitor_of(self.run_id)
         result, error = None, None
         try:
-            result = function(Work(task, duplicates_of(state, [task.number])), tally, state, spill)
+            result = function(Work(task, lookups_of(state, [task.number])), tally, state, spill)
         except (ShardmillError, Stopped) as caught:
             # A subclass may not unpickle.
             error = DataError(str(caught)) if isinstance(caught, DataError) else caught
@@ -135,7 +133,7 @@ class Job:
     ) -> Iterator[Chunk]:
         """The rows that the shared row steps leave."""
         for chunk in self.chunks(work.task, later):
-            for done in self.processor.select(chunk, work.duplicates, work.task.source):
+            for done in self.processor.select(chunk, work.lookups, work.task.source):
                 tally.add(done.counts, done.rejects)
                 tally.keep_sample(done.inputs.batch)
                 yield replace(done.inputs, rejects=())
@@ -168,11 +166,9 @@ def _load_tensorflow() -> None:
     tf.load()
 
 
-def duplicates_of(state: State, tasks: Iterable[int]) -> Duplicates:
-    """Loads those of some tasks, whose numbers must rise."""
-    found, tasks = {}, list(tasks)
-    for key, buckets in state.duplicates.items():
-        batches = (batch for task in tasks if task in buckets for batch in buckets[task].batches())
-        ids = [batch.column(0).to_numpy() for batch in batches]
-        found[key] = np.concatenate([np.zeros(0, np.uint64), *ids])
-    return found
+def lookups_of(state: State, tasks: Sequence[int]) -> Lookups:
+    """Those of some tasks, whose numbers must rise."""
+    return {
+        key: Lookup.joined([by_task[task] for task in tasks if task in by_task])
+        for key, by_task in state.lookups.items()
+    }

@@ -1,6 +1,6 @@
 """A recipe checked against its data: the types, and the chains to run."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -21,13 +21,16 @@ from shardmill.io_connectors.source import Request, Survey
 from shardmill.pipelines.inputs import Inputs, View
 from shardmill.pipelines.processor import Processor
 from shardmill.pipelines.reader import TaskReader
+from shardmill.pipelines.unbounded import refuse_large_joins
 from shardmill.recipe.model import Recipe
 from shardmill.recipe.variants import BASE
 from shardmill.transforms.derivations import Derivations
 from shardmill.transforms.feature import Chain, Feature, chains_of, output_schema
 from shardmill.transforms.op import FOLD
-from shardmill.transforms.rows.explode import Explode
-from shardmill.transforms.rows.steps import Dedup, RowStep, key_of
+from shardmill.transforms.rows.group import Group
+from shardmill.transforms.rows.join import Join
+from shardmill.transforms.rows.steps import RowStep, key_of
+from shardmill.transforms.rows.window import Window
 from shardmill.transforms.statistics.passes import FitPass, passes_of
 
 T = TypeVar("T")
@@ -44,16 +47,20 @@ class Plan:
 
     @classmethod
     def of(cls, inputs: Inputs, surveys: Sequence[Survey] | None = None) -> "Plan":
-        """Samples the sources, unless an earlier run has surveyed them, and checks the recipe."""
+        """Samples the sources, unless an earlier run has surveyed them, and checks the recipe.
+
+        The surveys of the joined sources may follow those of the recipe's own.
+        """
+        own = len(inputs.recipe.sources)
         with inputs.recipe.locating():
             _refuse_unshared_columns(inputs)
-            _refuse_dedup_of_items(inputs)
-            scan = _scan(inputs, inputs.request, surveys)
+            scan = _scan(inputs, inputs.request, surveys and surveys[:own])
             if scan.request.columns is None:
                 scan = _with_inner_fields(inputs, scan)
             _check_columns(inputs, scan)
-            inputs = _parsing_kept_text(inputs, scan)
+            inputs = _with_tables(_parsing_kept_text(inputs, scan), (surveys or ())[own:])
             schemas = _try_row_steps(inputs, scan)
+            inputs = _with_comparisons(inputs, schemas)
             schema = (
                 schemas[-1].append(pa.field(FOLD, pa.int64())) if inputs.has_folds else schemas[-1]
             )
@@ -64,6 +71,12 @@ class Plan:
     @property
     def recipe(self) -> Recipe:
         return self.inputs.recipe
+
+    @property
+    def surveys(self) -> list[Survey]:
+        """Of the recipe's own sources, and then of the joined ones."""
+        joined = self.inputs.joined.values()
+        return [*self.scan.surveys, *(each.scan.surveys[0] for each in joined)]
 
     @property
     def chains(self) -> list[Chain]:
@@ -203,11 +216,13 @@ def _check_columns(inputs: Inputs, scan: Scan) -> None:
         )
     if not seen:
         raise DataError("the sources are empty: they have no columns and no rows. Check the files.")
-    declared = [(name, ("columns", name)) for name in inputs.recipe.columns]
+    declared = [
+        (name, ("columns", name)) for name in inputs.recipe.columns if name in scan.request.declared
+    ]
     for name, at in [*inputs.uses(), *declared]:
         if name not in seen:
             with under(*at):
-                raise scan.unknown_column(name)
+                raise scan.unknown_column(name, [*inputs.added_columns, *inputs.offered_columns])
 
 
 def _parsing_kept_text(inputs: Inputs, scan: Scan) -> Inputs:
@@ -245,23 +260,31 @@ def _try_row_steps(inputs: Inputs, scan: Scan) -> list[pa.Schema]:
 
     Returns the columns before each shared step, and then those after the last.
     """
-    reader = TaskReader(scan, inputs.goes_by_place)
+    reader, shared = TaskReader(scan, inputs.goes_by_place), len(inputs.shared_rows)
     processor, chunk = _processor(inputs, scan), reader.no_rows()
     names, schemas = {*scan.schema.names, *inputs.added_columns}, [scan.schema]
     for number, (step, at) in enumerate(inputs.row_steps()):
+        # Each variant repeats the shared steps.
+        if number >= shared and at[0] != "statistics" and at[-2] in range(shared):
+            continue
         with under(*at):
-            _check_added_columns(inputs, step, number, chunk.batch.schema.names)
-            if number < len(inputs.shared_rows):
+            _check_step(inputs, scan, step, number, chunk.batch.schema.names)
+            if number < shared:
                 chunk = next(replace(processor, steps=(step,)).select(chunk)).inputs
                 schemas.append(pa.schema(each for each in chunk.batch.schema if each.name in names))
-            elif not step.adds():
+            else:
                 processor.mask((step,), chunk.batch)
+    for name, at in inputs.named_columns(with_steps=False):
+        with under(*at):
+            if name != FOLD:
+                _check_present(name, schemas[-1].names, inputs.shared_rows)
     return schemas
 
 
 def _refuse_unshared_columns(inputs: Inputs) -> None:
     for step, at in inputs.row_steps():
-        if step.adds() and step not in inputs.shared_rows:
+        is_shared = at[0] != "statistics" and at[-2] in range(len(inputs.shared_rows))
+        if (step.adds() or isinstance(step, Join)) and not is_shared:
             raise RecipeError(
                 "a step that adds columns belongs under the recipe's own rows, and a variant with "
                 "rows of its own must start with the same steps up to that one.",
@@ -269,31 +292,57 @@ def _refuse_unshared_columns(inputs: Inputs) -> None:
             )
 
 
-def _refuse_dedup_of_items(inputs: Inputs) -> None:
-    """`dedup` knows a row by its place in its source, which all items of a list share."""
-    shared = inputs.shared_rows
-    first = next((n for n, step in enumerate(shared) if isinstance(step, Explode)), None)
-    for step, at in inputs.row_steps() if first is not None else ():
-        is_earlier = (
-            at[0] != "statistics" and step in shared[:first] and at[-2] in range(first or 0)
-        )
-        if isinstance(step, Dedup) and not is_earlier:
-            raise RecipeError(
-                "dedup cannot follow explode. Put it first, or take a list's repeated items out "
-                "with derive and list_distinct.",
-                at,
-            )
+def _with_tables(inputs: Inputs, surveys: Sequence[Survey]) -> Inputs:
+    """Reads each joined source, as far as it fits into memory."""
+    joined, revised = dict(inputs.joined), dict(zip(inputs.joined, surveys, strict=False))
+    for number, source in inputs.joined.items():
+        with under("rows", number, source.step.name):
+            if (
+                survey := revised.get(number, source.survey)
+            ) != source.survey or not source.is_read:
+                joined[number] = replace(source, survey=survey).loaded(inputs.reads_joined)
+    if inputs.recipe.is_unbounded:
+        refuse_large_joins(joined)
+    return inputs.with_joined(joined) if joined else inputs
 
 
-def _check_added_columns(inputs: Inputs, step: RowStep, number: int, present: list[str]) -> None:
-    for name in (
-        set(step.adds()) & set(present)
-        if number < len(inputs.shared_rows) and not step.replaces
-        else ()
-    ):
-        raise RecipeError(f"it adds the column {quote(name)}, which is there already.")
-    for name in (inputs.added_columns & set(step.columns() or ())) - set(present):
-        raise RecipeError(f"the column {quote(name)} is added only by this step or a later one.")
+def _with_comparisons(inputs: Inputs, schemas: Sequence[pa.Schema]) -> Inputs:
+    joined = {
+        number: replace(each, comparison=each.step.comparison(schemas[number]))
+        for number, each in inputs.joined.items()
+    }
+    return inputs.with_joined(joined) if joined else inputs
+
+
+def _check_step(inputs: Inputs, scan: Scan, step: RowStep, number: int, present: list[str]) -> None:
+    """`number` is its place among the shared steps, or lies beyond them."""
+    earlier = inputs.shared_rows[:number]
+    is_grouped = any(isinstance(each, Group) for each in earlier)
+    # A source's column that the recipe does not read would still make the name ambiguous.
+    taken = {*present, *(() if is_grouped or not isinstance(step, Join) else scan.columns_seen)}
+    for name in step.adds() if number < len(inputs.shared_rows) and not step.replaces else ():
+        if name in taken:
+            advice = " Give the join a prefix, or list its columns." * isinstance(step, Join)
+            raise RecipeError(f"it adds the column {quote(name)}, which is there already.{advice}")
+    for name in step.columns() or ():
+        _check_present(name, present, earlier)
+    if is_grouped and step.columns() is None:
+        raise RecipeError("the sources' columns are gone after group. Name some with by.")
+    if isinstance(step, Window) and step.per_split and inputs.split:
+        later = {name for each in inputs.shared_rows[number:] for name in each.adds()}
+        needed = inputs.split.columns or scan.schema.names
+        for name in (name for name in needed if name in later or name not in present):
+            problem = f"the split goes by {quote(name)}, which must be made before this step."
+            raise RecipeError(problem, ("per_split",))
+
+
+def _check_present(name: str, present: Collection[str], earlier: Sequence[RowStep]) -> None:
+    if name in present:
+        return
+    if any(isinstance(step, Group) for step in earlier):
+        shown = list_names(each for each in present if not each.startswith("\0"))
+        raise RecipeError(f"no column {quote(name)} is left after group. There are: {shown}.")
+    raise RecipeError(f"the column {quote(name)} is added only by this step or a later one.")
 
 
 def _whole_views(inputs: Inputs, schemas: Sequence[pa.Schema]) -> dict[str, View]:

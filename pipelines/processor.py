@@ -7,7 +7,7 @@ needs only the first, and serving only the second.
 
 import itertools
 import types
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -15,22 +15,38 @@ import pyarrow as pa
 
 from shardmill.arrow.arrays import Mask
 from shardmill.arrow.conversion import convert
-from shardmill.arrow.hashing import Hashes, mix, seed_from
+from shardmill.arrow.hashing import digest, mix, seed_from
 from shardmill.arrow.types import type_name
 from shardmill.chunks import Chunk, Counts, Reject
 from shardmill.errors import RecipeError, list_names, quote
-from shardmill.pipelines.reader import row_ids
 from shardmill.transforms.op import FOLD
+from shardmill.transforms.rows.dedup import Dedup
+from shardmill.transforms.rows.group import Group
+from shardmill.transforms.rows.join import Join
+from shardmill.transforms.rows.keyed import KeyedStep
+from shardmill.transforms.rows.lookup import ID, ITEM, Lookup
 from shardmill.transforms.rows.split import TRAIN, Assignment, Split
-from shardmill.transforms.rows.steps import POSITION, Dedup, Filter, RowStep, Steps, key_of
+from shardmill.transforms.rows.steps import (
+    POSITION,
+    Filter,
+    Piece,
+    RowStep,
+    Steps,
+    key_of,
+    with_column,
+)
+from shardmill.transforms.rows.window import Window
 from shardmill.transforms.transform import FittedTransform
 from shardmill.transforms.variants import SharedCopy
 from shardmill.units import count_of
 
-Duplicates = Mapping[str, Hashes]
-"""The sorted ids of the rows that each `dedup` leaves out, by the key of the steps up to it."""
+Lookups = Mapping[str, Lookup]
+"""What each keyed step has found, by the key of the steps up to it."""
 NO_SPLIT = "later than every split"
-NO_DUPLICATES: Duplicates = types.MappingProxyType({})
+NO_LOOKUPS: Lookups = types.MappingProxyType({})
+
+
+_NOTHING = Lookup()
 
 
 @dataclass(frozen=True)
@@ -78,74 +94,110 @@ class Processor:
 
     @classmethod
     def serving(
-        cls, transform: FittedTransform, features: Sequence[str] | None = None
+        cls,
+        transform: FittedTransform,
+        features: Sequence[str] | None = None,
+        given: Collection[str] = (),
     ) -> "Processor":
-        """For raw rows, of the columns in its `schema`. It derives the others."""
+        """For raw rows, of the columns in its `schema`. It derives and joins the others.
+
+        Joined columns that are `given` come with the rows.
+        """
         names = transform.chains if features is None else features
         columns = dict.fromkeys(
             column for name in names for column in transform.chains[name].columns
         )
-        derivations = transform.archive.description.derivations
-        steps, inputs = derivations.way_to(columns) if derivations else ((), list(columns))
-        schema = derivations.inputs if derivations else transform.input_schema
-        return cls(
-            pa.schema(map(schema.field, inputs)), steps, transform=transform, features=features
-        )
+        steps: Steps = ()
+        if derivations := transform.archive.description.derivations:
+            steps, schema = derivations.way_to(columns, transform.archive.joined_table, given)
+        else:
+            schema = pa.schema(map(transform.input_schema.field, columns))
+        return cls(schema, steps, transform=transform, features=features)
+
+    @property
+    def tables_key(self) -> str:
+        """Changes with the rows of the joins that are not keyed. Empty if there are none."""
+        keys = [step.table.key for step in self.steps if isinstance(step, Join)]
+        return digest(keys) if any(keys) else ""
 
     def up_to(self, steps: Steps) -> "Processor":
         """For a pass that runs only some steps, and so may lack the columns that follow them."""
         return replace(self, steps=steps, split=None, further_steps=(), folded_split=None)
 
     def process(
-        self, chunk: Chunk, duplicates: Duplicates = NO_DUPLICATES, source: int | None = None
+        self, chunk: Chunk, lookups: Lookups = NO_LOOKUPS, source: int | None = None
     ) -> Iterator[Processed]:
         """Both halves, in pieces whose features fit in memory. There is at least one."""
         assert self.transform is not None
-        for selected in self.select(chunk, duplicates, source):
+        for selected in self.select(chunk, lookups, source):
             for number, piece in enumerate(selected.inputs.pieces(self.transform.rows_at_a_time)):
-                done = self.apply(piece, duplicates)
+                done = self.apply(piece, lookups)
                 counts = done.counts if number else Counts.total([selected.counts, done.counts])
                 yield replace(done, counts=counts)
 
     def select(
-        self, chunk: Chunk, duplicates: Duplicates = NO_DUPLICATES, source: int | None = None
+        self, chunk: Chunk, lookups: Lookups = NO_LOOKUPS, source: int | None = None
     ) -> Iterator[Processed]:
         """Counts the chunk's rows and its rejects, and runs the shared row steps.
 
-        It gives one result, unless a step repeats rows. Then only the counts' total adds up. With
+        If it gives several results, only their counts' total adds up. With
         the number of the chunk's `source`, it also takes out the rows that have no split.
         """
         counts = [Counts(read=len(chunk.batch) + len(chunk.rejects)), *chunk.passed_over]
-        for piece in self._after_steps(0, replace(chunk, passed_over=()), duplicates, counts):
+        for piece in self._after_steps(
+            0, replace(chunk, passed_over=()), lookups, counts, _Items()
+        ):
             piece = self._with_a_split(source, piece, counts)
-            piece = self._with_folds(source, self._without_failing_conditions(piece, duplicates))
+            piece = self._with_folds(source, self._without_failing_conditions(piece, lookups))
             yield Processed(piece, Counts.total([*counts, Counts(rejected=len(piece.rejects))]))
             counts.clear()
 
     def _after_steps(
-        self, number: int, chunk: Chunk, duplicates: Duplicates, counts: list[Counts]
+        self, number: int, chunk: Chunk, lookups: Lookups, counts: list[Counts], items: "_Items"
     ) -> Iterator[Chunk]:
         """Runs the steps from one on, and adds to `counts`."""
         if number == len(self.steps):
             yield chunk
             return
-        step = self.steps[number]
-        key, rows, added = f"{number}.{step.name}", len(chunk.batch), 0
-        if (pieces := step.apply(chunk)) is None:
+        step, steps = self.steps[number], self.steps[: number + 1]
+        key, rows = f"{number}.{step.name}", len(chunk.batch)
+        lookup = lookups.get(key_of(steps), _NOTHING) if step.is_keyed else _NOTHING
+        if (pieces := step.apply(chunk, lookup)) is None:
             chunk = replace(chunk, batch=self._with_added_columns(step, chunk.batch))
-            pieces = iter(
-                [chunk.keep(self._keeps(self.steps[: number + 1], chunk.batch, duplicates))]
-            )
-        else:
-            added = step.rows_added(chunk.batch)
-        unaccounted, piece = rows + added + len(chunk.rejects), next(pieces)
-        counts.append(Counts(added={key: added} if added else None, steps={key: (rows, 0)}))
+            pieces = iter([Piece(chunk.keep(self._keeps(steps, chunk.batch, lookups)))])
+        unaccounted, piece = rows + len(chunk.rejects), next(pieces)
+        counts.append(Counts(steps={key: (rows, 0)}))
         for following in itertools.chain(pieces, [None]):
-            unaccounted -= len(piece.batch) + len(piece.rejects)
-            filtered = {key: unaccounted} if following is None else {}
-            counts.append(Counts(filtered=filtered, steps={key: (0, len(piece.batch))}))
-            yield from self._after_steps(number + 1, piece, duplicates, counts)
+            given, added, matched = piece
+            unaccounted -= len(given.batch) + len(given.rejects) - added
+            own = Counts(
+                filtered={key: unaccounted} if following is None else {},
+                added={key: added} if added else None,
+                steps={key: (0, len(given.batch))},
+                joins=matched and {key: matched},
+            )
+            counts.append(own)
+            given = items.numbered(number, given) if step.repeats else given
+            yield from self._after_steps(number + 1, given, lookups, counts, items)
             piece = following or piece
+
+    def exchanged(self, step: KeyedStep, source: int, chunk: Chunk) -> pa.RecordBatch:
+        """What a keyed step exchanges of rows that have been through the steps before it."""
+        if isinstance(step, Dedup) and step.by is None:
+            step = step.model_copy(update={"by": tuple(sorted(self.schema.names))})
+        if isinstance(step, Window) and step.per_split:
+            splits, owners, _ = self.assign(source, chunk.batch)
+            parts = [
+                _apart(step.exchanged(chunk.keep(owners == number)), split)
+                for number, split in enumerate([None, *splits], -1)
+            ]
+            return pa.concat_batches(parts)
+        rows = step.exchanged(chunk)
+        # A held-out row must not become part of a training row.
+        return _apart(rows, self._own_split(source)) if isinstance(step, Group) else rows
+
+    def _own_split(self, source: int) -> str | None:
+        return self.source_splits[source] or (None if self.split else TRAIN)
 
     def _with_folds(self, source: int | None, chunk: Chunk) -> Chunk:
         """By place, since a hash of the values would put the rows of one target into one fold."""
@@ -160,23 +212,23 @@ class Processor:
             )
         return replace(chunk, batch=batch.append_column(FOLD, folds))
 
-    def _without_failing_conditions(self, chunk: Chunk, duplicates: Duplicates) -> Chunk:
+    def _without_failing_conditions(self, chunk: Chunk, lookups: Lookups) -> Chunk:
         """A row on which a further `where` fails is bad for all variants and for the statistics."""
         for steps in self.further_steps:
             for end, step in enumerate(steps):
                 if isinstance(step, Filter) and step.where is not None:
-                    rows = np.flatnonzero(self.mask(steps[:end], chunk.batch, duplicates))
+                    rows = np.flatnonzero(self.mask(steps[:end], chunk.batch, lookups))
                     faults = step.evaluate(chunk.take(rows).batch).faults
                     chunk = chunk.reject({int(rows[row]): fault for row, fault in faults.items()})
         return chunk
 
-    def apply(self, chunk: Chunk, duplicates: Duplicates = NO_DUPLICATES) -> Processed:
+    def apply(self, chunk: Chunk, lookups: Lookups = NO_LOOKUPS) -> Processed:
         """Transforms selected rows. It keeps their rejects, and counts only the new ones."""
         transform, filtered, members = self.transform, {}, {}
         assert transform is not None
         if self.selections:
             distinct = {key_of(steps): steps for steps in self.selections.values()}
-            masks = {key: self.mask(own, chunk.batch, duplicates) for key, own in distinct.items()}
+            masks = {key: self.mask(own, chunk.batch, lookups) for key, own in distinct.items()}
             wanted = np.any(list(masks.values()), 0)
             filtered = {"variants": int((~wanted).sum())} if any(distinct) else {}
             members = {name: masks[key_of(own)][wanted] for name, own in self.selections.items()}
@@ -195,19 +247,17 @@ class Processor:
         left = replace(left, rejects=[*chunk.rejects, *left.rejects])
         return Processed(left, counts, applied.batch)
 
-    def mask(
-        self, further: Steps, batch: pa.RecordBatch, duplicates: Duplicates = NO_DUPLICATES
-    ) -> Mask:
+    def mask(self, further: Steps, batch: pa.RecordBatch, lookups: Lookups = NO_LOOKUPS) -> Mask:
         """Which of the rows that `select` has left pass some further steps too."""
         kept = np.ones(batch.num_rows, bool)
         for end in range(1, len(further) + 1):
-            kept &= self._keeps((*self.steps, *further[:end]), batch, duplicates)
+            kept &= self._keeps((*self.steps, *further[:end]), batch, lookups)
         return kept
 
     def filter(
-        self, further: Steps, batch: pa.RecordBatch, duplicates: Duplicates = NO_DUPLICATES
+        self, further: Steps, batch: pa.RecordBatch, lookups: Lookups = NO_LOOKUPS
     ) -> pa.RecordBatch:
-        return batch.filter(self.mask(further, batch, duplicates)) if further else batch
+        return batch.filter(self.mask(further, batch, lookups)) if further else batch
 
     def may_have(self, split: str, source: int) -> bool:
         """Whether any of a source's rows can be in a split."""
@@ -273,7 +323,7 @@ class Processor:
                 batch = batch.append_column(name, column)
         return batch
 
-    def _keeps(self, steps: Steps, batch: pa.RecordBatch, duplicates: Duplicates) -> Mask:
+    def _keeps(self, steps: Steps, batch: pa.RecordBatch, lookups: Lookups) -> Mask:
         """Goes by the last of the steps."""
         if not isinstance(step := steps[-1], Dedup):
             kept = np.asarray(step.keeps(self._as_taken(step, batch)))
@@ -283,13 +333,32 @@ class Processor:
                     f"{kept.dtype} of the shape {kept.shape} for {count_of(len(batch), 'row')}."
                 )
             return kept.astype(bool, copy=False)
-        if not len(later := duplicates.get(key_of(steps), ())):
-            return np.ones(len(batch), bool)
-        ids = row_ids(batch)
-        return np.take(later, np.searchsorted(later, ids), mode="clip") != ids
+        return step.is_first(batch, lookups.get(key_of(steps), _NOTHING))
 
     def _as_taken(self, step: RowStep, batch: pa.RecordBatch) -> pa.RecordBatch:
         for name in self.kept_as_text & set(step.columns() or ()) if step.takes_numbers else ():
             numbers = convert(batch[name], pa.float64())[0]
             batch = batch.set_column(batch.schema.get_field_index(name), name, numbers)
         return batch
+
+
+class _Items:
+    """Numbers the rows that steps make of one source row, through all pieces of its chunk."""
+
+    def __init__(self) -> None:
+        self._last: dict[int, tuple[int, int]] = {}
+        """By step, the id of the last row that it gave, and how many had that."""
+
+    def numbered(self, step: int, chunk: Chunk) -> Chunk:
+        if ID not in chunk.batch.schema.names:
+            return chunk
+        ids, (last, count) = chunk.batch[ID].to_numpy(), self._last.get(step, (0, 0))
+        items = np.arange(len(ids)) - np.searchsorted(ids, ids) + count * (ids == last)
+        if len(ids):
+            self._last[step] = int(ids[-1]), int(items[-1]) + 1
+        return replace(chunk, batch=with_column(chunk.batch, ITEM, pa.array(items, pa.uint32())))
+
+
+def _apart(rows: pa.RecordBatch, split: str | None) -> pa.RecordBatch:
+    """Makes the split a part of the rows' key."""
+    return with_column(rows, "rest", pa.array(rows["rest"].to_numpy() ^ seed_from(split)))

@@ -14,11 +14,11 @@ from shardmill.chunks import Chunk, coalesce
 from shardmill.errors import DataError
 from shardmill.io_connectors.scan import Scan, Task
 from shardmill.io_connectors.source import Partition, Source, UnversionedSource
+from shardmill.transforms.rows.lookup import ID
 from shardmill.transforms.rows.steps import POSITION
 
 ROW_BITS = 40
 """A row's id is its partition's number, followed by this many bits of its own number there."""
-_ID = "\0id"
 _NULL = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -95,9 +95,9 @@ class RowChecksums:
             raise DataError(f"{partition.label}: the rows changed between passes: {how}. {advice}")
         if self.minds_order and first.order != now.order:
             raise DataError(
-                f"{partition.label}: two passes gave the rows in different orders, and dedup, "
-                "sample and target_mean know a row by its place. Sort them, in a sql source with "
-                "order_by, or choose the rows in a query."
+                f"{partition.label}: two passes gave the rows in different orders, and a step "
+                "or op of the recipe knows a row by its place. Sort them, in a sql source with "
+                "order_by, or do that work in the query."
             )
 
 
@@ -105,7 +105,7 @@ class RowChecksums:
 class TaskReader:
     scan: Scan
     is_numbered: bool = False
-    """Whether rows carry their ids and positions, which `dedup` and `sample` need."""
+    """Whether rows carry their ids and positions, which keyed steps and `sample` need."""
     checksums: RowChecksums | None = None
     """For the sources that cannot promise the same rows in each pass."""
 
@@ -120,7 +120,7 @@ class TaskReader:
 
     def no_rows(self) -> Chunk:
         """A chunk with the columns that `chunks` gives."""
-        hidden = [pa.field(name, pa.uint64()) for name in (_ID, POSITION) if self.is_numbered]
+        hidden = [pa.field(name, pa.uint64()) for name in (ID, POSITION) if self.is_numbered]
         return Chunk.of(pa.RecordBatch.from_pylist([], pa.schema([*self.scan.schema, *hidden])))
 
 
@@ -132,13 +132,8 @@ def _numbered(task: Task, read: Iterable[tuple[int, Chunk]]) -> Iterator[Chunk]:
         rows += len(numbers)
         ids = numbers | np.uint64(task.first_partition + position << ROW_BITS)
         positions = mix(numbers + seed_from(task.partitions[position].label))
-        batch = chunk.batch.append_column(_ID, pa.array(ids))
+        batch = chunk.batch.append_column(ID, pa.array(ids))
         yield replace(chunk, batch=batch.append_column(POSITION, pa.array(positions)))
-
-
-def row_ids(batch: pa.RecordBatch) -> Hashes:
-    """Of rows that are numbered. They rise through all sources."""
-    return batch[_ID].to_numpy()
 
 
 def content_hashes(batch: pa.RecordBatch) -> Hashes:

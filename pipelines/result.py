@@ -21,6 +21,8 @@ class BuildResult:
     rows_rejected: int = 0
     rows_added: int = 0
     """The further rows that a step such as `explode` has made."""
+    joins: dict[str, dict[str, int]] = field(default_factory=dict)
+    """For each join, such as `0.join`, how many rows were `matched` and `unmatched`."""
     rows_scanned: int = 0
     """The source rows that this run read, in all its passes."""
     splits: dict[str, int] = field(default_factory=dict)
@@ -66,6 +68,10 @@ class BuildResult:
             rows_read=counts.read,
             rows_written=counts.written,
             rows_added=counts.rows_added,
+            joins={
+                step: {"matched": matched, "unmatched": unmatched}
+                for step, (matched, unmatched) in (counts.joins or {}).items()
+            },
             rows_filtered=sum(counts.filtered.values()),
             rows_rejected=counts.rejected,
             rows_scanned=rows_scanned,

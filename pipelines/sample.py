@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -12,8 +13,9 @@ from shardmill.arrow.arrays import Array
 from shardmill.chunks import Chunk, Reject
 from shardmill.errors import DataError
 from shardmill.io_connectors.scan import Task, make_tasks
+from shardmill.pipelines.lookups import lookups_among, needs_other_rows
 from shardmill.pipelines.plan import Plan, with_wider_types
-from shardmill.pipelines.processor import Processor
+from shardmill.pipelines.processor import Lookups, Processor
 from shardmill.pipelines.summaries import (
     PassSummarizer,
     RowScreen,
@@ -41,15 +43,37 @@ class SourceSample:
     """The first few."""
     tally: Tally = field(default_factory=Tally)
     is_everything: bool = True
+    _ahead: dict[int, list[Chunk]] | None = None
+    _lookups: Lookups = field(default_factory=dict)
 
     @functools.cached_property
     def processor(self) -> Processor:
         return self.plan.processor
 
+    def read_ahead(self, groups: Iterable[Sequence[Task]], size: int | None = None) -> None:
+        """Where steps need other rows, these are all that they see: `size` bytes of each group."""
+        if not needs_other_rows(self.processor):
+            return
+        self._ahead, tasks = {}, {}
+        for own, left in zip(groups, itertools.repeat(size or math.inf)):
+            for task, chunk in ((t, chunk) for t in own for chunk in self.plan.reader.chunks(t)):
+                if left < 0:
+                    self.is_everything = False
+                    break
+                self._ahead.setdefault(task.number, []).append(chunk)
+                tasks[task.number], left = task, left - chunk.batch.nbytes
+        read = [(task, self._ahead[number]) for number, task in tasks.items()]
+        self._lookups = lookups_among(self.processor, read)
+        self.is_everything &= not any(
+            each.step.is_keyed for each in self.plan.inputs.joined.values()
+        )
+
     def read(self, task: Task) -> Iterator[Chunk]:
-        """Counts the rows, and keeps none."""
-        select = functools.partial(self.processor.select, source=task.source)
-        for done in itertools.chain.from_iterable(map(select, self.plan.reader.chunks(task))):
+        """Counts the rows, and keeps none. After `read_ahead` it has only those of that."""
+        select = functools.partial(self.processor.select, lookups=self._lookups, source=task.source)
+        ahead = self._ahead
+        chunks = self.plan.reader.chunks(task) if ahead is None else ahead.pop(task.number, [])
+        for done in itertools.chain.from_iterable(map(select, chunks)):
             self.tally.add(done.counts, done.rejects)
             self.rejects += done.rejects[: _REJECTS_KEPT - len(self.rejects)]
             yield done.inputs
@@ -76,9 +100,12 @@ class SourceSample:
     def check(self) -> None:
         """Raises what a build would, as far as these rows can tell."""
         plan, tally = self.plan, self.tally
+        if self._ahead is not None and not self.is_everything:
+            # A window that lacks the other rows may well be null, or fail.
+            return
         rejects = self._refused(plan.inputs.loaded, (chunk for _, chunk in self.chunks))
         self._check_bad_rows(rejects)
-        if plan.inputs.frozen or plan.inputs.has_dedup:
+        if plan.inputs.frozen or "dedup" in plan.inputs.keyed_steps:
             return
         if self.is_everything and not (len(self.table()) - len(rejects)):
             raise DataError(
@@ -112,13 +139,20 @@ class SourceSample:
 
 def take_sample(plan: Plan, size: int) -> SourceSample:
     """Keeps about `size` bytes, shared among the sources. It leaves duplicates in."""
-    return with_wider_types(plan, functools.partial(_first_rows, size))
+    return with_wider_types(_with_joined_rows(plan), functools.partial(_first_rows, size))
+
+
+def _with_joined_rows(plan: Plan) -> Plan:
+    inputs = plan.inputs
+    return plan if inputs.reads_joined else Plan.of(replace(inputs, reads_joined=True))
 
 
 def _first_rows(size: int, plan: Plan) -> SourceSample:
     sample, tasks = SourceSample(plan), make_tasks(plan.inputs.divided, largest=0)
-    for _, own in itertools.groupby(tasks, lambda task: task.source):
-        _read_source(sample, list(own), size // len(plan.scan.sources))
+    by_source = [list(own) for _, own in itertools.groupby(tasks, lambda task: task.source)]
+    sample.read_ahead(by_source, size := size // len(plan.scan.sources))
+    for own in by_source:
+        _read_source(sample, own, size)
     return sample
 
 
@@ -139,22 +173,26 @@ def take_spread_sample(plan: Plan, size: int) -> tuple[SourceSample, Array, floa
 
     Also returns how many rows of the whole each kept row stands for, and the share that it read.
     """
-    return with_wider_types(plan, functools.partial(_spread_sample, size))
+    return with_wider_types(_with_joined_rows(plan), functools.partial(_spread_sample, size))
 
 
 def _spread_sample(size: int, plan: Plan) -> tuple[SourceSample, Array, float]:
     tasks = make_tasks(plan.inputs.divided, largest=0)
     by_source = [list(own) for _, own in itertools.groupby(tasks, lambda task: task.source)]
     sample, weights, read = SourceSample(plan), [np.zeros(0)], 0
-    for own in by_source:
-        places = np.unique(np.linspace(0, len(own) - 1, _TASKS_SAMPLED).round().astype(int))
-        chosen = [_head(plan, task) for task in thinned([own[place] for place in places])]
+    sample.read_ahead(spread := [_spread(plan, own) for own in by_source])
+    for own, chosen in zip(by_source, spread, strict=True):
         read += (chosen_size := sum(task.size for task in chosen))
         scale = sum(task.size for task in own) / max(chosen_size, 1)
         for task in chosen:
             kept, rows = _keep_start(sample, task, size // len(by_source) // len(chosen))
             weights.append(np.full(kept, scale * rows / max(kept, 1)))
     return sample, np.concatenate(weights), max(read, 1) / max(sum(task.size for task in tasks), 1)
+
+
+def _spread(plan: Plan, tasks: Sequence[Task]) -> list[Task]:
+    places = np.unique(np.linspace(0, len(tasks) - 1, _TASKS_SAMPLED).round().astype(int))
+    return [_head(plan, task) for task in thinned([tasks[place] for place in places])]
 
 
 def thinned(tasks: Sequence[Task]) -> list[Task]:

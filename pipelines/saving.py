@@ -19,6 +19,7 @@ from shardmill.io_connectors.format import Sink
 from shardmill.io_connectors.scan import Task
 from shardmill.pipelines.inputs import View
 from shardmill.pipelines.job import Job, KernelsDiffer
+from shardmill.pipelines.lookups import lookups_among
 from shardmill.pipelines.progress import monitor_of
 from shardmill.pipelines.stages import Reduce, Stage, State
 from shardmill.pipelines.tally import spread_rows
@@ -107,12 +108,14 @@ class Saver:
 
     def _selected(self) -> Iterator[pa.RecordBatch]:
         """It ends with a batch of no rows. What is wrong with any is left for a pass to report."""
-        reader, select = replace(self.job.reader, checksums=None), self.job.processor.select
+        reader, processor = replace(self.job.reader, checksums=None), self.job.processor
         for task in self.tasks:
             with contextlib.suppress(ShardmillError):
                 for chunk in reader.chunks(task):
-                    yield from (done.inputs.batch for done in select(chunk, source=task.source))
-        yield next(select(reader.no_rows())).inputs.batch
+                    lookups = lookups_among(processor, [(task, [chunk])])
+                    for done in processor.select(chunk, lookups, task.source):
+                        yield done.inputs.batch
+        yield next(processor.select(reader.no_rows())).inputs.batch
 
 
 def stage_drafts(

@@ -33,9 +33,9 @@ class SplitHistory:
     earlier: SplitRule | None = None
 
     @classmethod
-    def of(cls, recipe: Recipe) -> "SplitHistory | None":
+    def of(cls, recipe: Recipe, split: Split | None) -> "SplitHistory | None":
         """A new output takes the rule of a frozen fit, so that its training rows stay in train."""
-        if (split := recipe.split) is None:
+        if split is None or recipe.split is None:
             return None
         for path in (recipe.output and recipe.output.path, recipe.statistics.frozen):
             if not isinstance(path, str):
@@ -43,7 +43,7 @@ class SplitHistory:
             folder, rule = DatasetFolder(storage.resolve(path, recipe.base)), None
             with contextlib.suppress(DatasetError):
                 rule = split_rule_of(folder, folder.manifest()) if folder.has_manifest() else None
-            if rule and rule.options == split.options():
+            if rule and rule.options == recipe.split.options():
                 return cls(split.model_copy(update={"by": rule.by or split.by}), folder, rule)
         return cls(split)
 

@@ -18,6 +18,7 @@ from shardmill.pipelines.exchange import Bucket, Slice, Spill, buckets_of
 from shardmill.pipelines.progress import monitor_of
 from shardmill.threads import usable_cores
 from shardmill.transforms.feature import Known
+from shardmill.transforms.rows.lookup import Lookup
 from shardmill.transforms.statistics.drift import Drift
 
 if TYPE_CHECKING:
@@ -30,8 +31,8 @@ class State:
 
     schema: pa.Schema | None = None
     """Of the rows that ops take."""
-    duplicates: Mapping[str, Mapping[int, Bucket]] = field(default_factory=dict)
-    """For each `dedup`, by the number of a task, the ids of the rows that it leaves out."""
+    lookups: Mapping[str, Mapping[int, Lookup]] = field(default_factory=dict)
+    """For each keyed step, by the number of a task, what was found for its rows."""
     known: Known = field(default_factory=dict)
     summary_bytes: Mapping[str, int] = field(default_factory=dict)
     """By need, the size of the summaries that this pass is merging."""

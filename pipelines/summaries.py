@@ -18,7 +18,7 @@ from shardmill.chunks import Chunk, Fault, Reject
 from shardmill.errors import DataError
 from shardmill.pipelines import exchange
 from shardmill.pipelines.exchange import Bucket, Spill
-from shardmill.pipelines.processor import NO_DUPLICATES, Duplicates, Processor
+from shardmill.pipelines.processor import NO_LOOKUPS, Lookups, Processor
 from shardmill.pipelines.stages import Exchange, Reduce, Stage, State
 from shardmill.transforms.feature import Chain, Known
 from shardmill.transforms.rows.steps import Steps, key_of
@@ -63,11 +63,11 @@ class RowScreen:
             (rows, Screen(own, schema, known, uses_kernels)) for rows, own in _by_selection(chains)
         ]
 
-    def screened(self, chunk: Chunk, duplicates: Duplicates = NO_DUPLICATES) -> Chunk:
+    def screened(self, chunk: Chunk, lookups: Lookups = NO_LOOKUPS) -> Chunk:
         """Its rejects are only the new ones."""
         faults: dict[int, Fault] = {}
         for selection, screen in self._screens:
-            kept = self._processor.mask(selection, chunk.batch, duplicates)
+            kept = self._processor.mask(selection, chunk.batch, lookups)
             rows, found = np.flatnonzero(kept), screen.faults(chunk.keep(kept).batch)
             faults = {int(rows[row]): fault for row, fault in found.items()} | faults
         return replace(chunk, rejects=()).reject(faults)
@@ -99,21 +99,21 @@ class PassSummarizer:
     def summarize(
         self,
         chunks: Iterable[Chunk],
-        duplicates: Duplicates = NO_DUPLICATES,
+        lookups: Lookups = NO_LOOKUPS,
         on_rejects: OnRejects = len,
     ) -> Summaries:
         running = RunningSummaries()
         for chunk in chunks:
-            self._add(running, chunk, duplicates, on_rejects)
+            self._add(running, chunk, lookups, on_rejects)
         return running.result()
 
     def _add(
-        self, running: RunningSummaries, chunk: Chunk, duplicates: Duplicates, on_rejects: OnRejects
+        self, running: RunningSummaries, chunk: Chunk, lookups: Lookups, on_rejects: OnRejects
     ) -> None:
         def screened() -> Chunk:
             with self._lock:
                 screen = self._make_screen()
-            on_rejects((left := screen.screened(chunk, duplicates)).rejects)
+            on_rejects((left := screen.screened(chunk, lookups)).rejects)
             return left
 
         # Where no row may be bad, the screen is needed only to say which one is.
@@ -121,7 +121,7 @@ class PassSummarizer:
             (screened().batch, None) if self._sets_rows_aside else (chunk.batch, screened)
         )
         for selection, summarizer in self._summarizers:
-            if len(rows := self._processor.filter(selection, batch, duplicates)):
+            if len(rows := self._processor.filter(selection, batch, lookups)):
                 summarizer.add(running, rows, on_fault)
 
 

@@ -12,8 +12,8 @@ from shardmill.errors import ShardmillError
 from shardmill.io_connectors.files.source import FilePartition
 from shardmill.io_connectors.scan import Recalled, Task
 from shardmill.io_connectors.source import Partition, lacks_version
-from shardmill.pipelines.dedup import dedups_in
 from shardmill.pipelines.job import Job, Work
+from shardmill.pipelines.lookups import keyed_in
 from shardmill.pipelines.plan import Plan
 from shardmill.pipelines.progress import monitor_of
 from shardmill.pipelines.stages import State
@@ -113,10 +113,10 @@ class CachedPass:
             job.reading_keys[task.source],
             self.split,
             self.number,
-            screen_key and (screen_key, unit.duplicates_key),
+            screen_key and (screen_key, unit.lookups_key),
             [each.fingerprint for each in task.partitions],
         )
-        keys = {need.key: need_keys[need.key] + self._duplicates_key(unit, need) for need in needs}
+        keys = {need.key: need_keys[need.key] + self._lookups_key(unit, need) for need in needs}
         cached = _Cached.from_bytes(data) if (data := job.cache.get(entry)) else None
         stored = cached.summaries if cached else {}
         found = {
@@ -142,10 +142,10 @@ class CachedPass:
             job.cache.put(entry, _Cached(own.read, own.rejected, own.first_reject, kept).to_bytes())
         return found | fresh
 
-    def _duplicates_key(self, unit: Work, need: Need) -> str:
-        """Covers only the duplicates that the need's own steps leave out."""
-        keys = map(key_of, dedups_in([(*self.job.processor.steps, *need.selection)]))
-        return replace(unit, duplicates={key: unit.duplicates[key] for key in keys}).duplicates_key
+    def _lookups_key(self, unit: Work, need: Need) -> str:
+        """Covers only the need's own steps."""
+        keys = map(key_of, keyed_in([(*self.job.processor.steps, *need.selection)]))
+        return replace(unit, lookups={key: unit.lookups[key] for key in keys}).lookups_key
 
     def _read(
         self, unit: Work, later: Sequence[Partition], tally: Tally, state: State, fit_pass: FitPass
@@ -159,7 +159,7 @@ class CachedPass:
         )
         chunks = self.job.selected(unit, tally, later)
         own = (chunk.keep(processor.in_split(self.split, source, chunk.batch)) for chunk in chunks)
-        return summarizer.summarize(own, unit.duplicates, tally.reject)
+        return summarizer.summarize(own, unit.lookups, tally.reject)
 
 
 @dataclass(frozen=True)
@@ -226,7 +226,7 @@ def _needs_known_ahead(plan: Plan) -> list[str]:
     inputs, passes = plan.inputs, plan.passes
     if (
         len(passes) != 1
-        or inputs.has_dedup
+        or inputs.keyed_steps
         or inputs.preprocessing
         or inputs.statistics_files is not None
     ):

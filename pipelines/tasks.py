@@ -27,8 +27,8 @@ def tasks_for(target: Target, plan: Plan) -> list[Task]:
     earlier = target.committed_receipts() if target.is_frozen or not plan.is_fitted else {}
     if not earlier:
         return make_tasks(partitions, largest)
-    # The ids by which `dedup` knows rows count on a task's partitions being neighbours.
-    neighbours_only = plan.inputs.has_dedup
+    # The ids by which keyed steps know rows count on a task's partitions being neighbours.
+    neighbours_only = bool(plan.inputs.keyed_steps)
     found: list[tuple[int, int, tuple[Partition, ...]]] = []
     first = 0
     for source, own in enumerate(partitions):

@@ -21,11 +21,11 @@ from shardmill.dataset.writer import discard_staged, earlier_manifest, tidy
 from shardmill.errors import DatasetError, StorageError, UsageError
 from shardmill.io_connectors.scan import SummaryLost, Task, survey_to_json
 from shardmill.io_connectors.source import release
-from shardmill.pipelines.dedup import dedup_stages, dedups_in
 from shardmill.pipelines.fit import fit_stages
 from shardmill.pipelines.graph_process import GraphProcess
 from shardmill.pipelines.inputs import Inputs
 from shardmill.pipelines.job import Job, KernelsDiffer
+from shardmill.pipelines.lookups import keyed_in, lookup_stages
 from shardmill.pipelines.plan import Plan, with_wider_types
 from shardmill.pipelines.progress import Monitor, OnProgress, watched
 from shardmill.pipelines.reader import RowChecksums
@@ -125,7 +125,7 @@ class Update:
         if self._graph_process:
             self._graph_process.close()
         # Beam's objects keep the partitions alive for long after a job has ended.
-        release(self._inputs.recipe.sources, self._inputs.partitions)
+        release(self._inputs.all_sources, self._inputs.all_partitions)
 
     def current_fit(self) -> StoredFit | None:
         """The stored fit of this recipe on this data, if there is one. It needs no lock."""
@@ -194,7 +194,7 @@ class Update:
     @property
     def _salt_path(self) -> str | None:
         """With a secret in them, stored hashes do not let anyone guess the private options."""
-        sources = self._inputs.recipe.sources
+        sources = self._inputs.all_sources
         is_needed = any(getattr(each, name) for each in sources for name in each.private)
         return os.path.join(self._cache.root, "salt") if is_needed else None
 
@@ -249,6 +249,8 @@ class Update:
             fit = stage_fit_copy(self._inputs.frozen.folder, frozen, self.folder)
         if fit is None:
             self._cache.begin_fit()
+        if settings.beam_args:
+            plan.inputs.share_tables(self._cache)
         if earlier and not earlier.is_from_this_release:
             self.rescans.append(f"the output is from {earlier.written_by}")
         if self.folder.has_manifest():
@@ -282,8 +284,8 @@ class Update:
         selections = [chain.selection for chain in plan.chains] if plan.is_fitted and fits else []
         selections += [view.rows for view in plan.views.values()] if writes or selections else []
         stages: list[Stage] = []
-        for steps in dedups_in((*job.processor.steps, *each) for each in selections):
-            stages += dedup_stages(job, steps, tasks)
+        for steps in keyed_in((*job.processor.steps, *each) for each in selections):
+            stages += lookup_stages(job, steps, tasks, plan.inputs.joined)
         saver, kinds = Saver(job, target, plan.views, tasks), kinds_of(plan.schema)
         if fits:
             stages += [*fit_stages(job, plan, recalled or tasks), saver.draft_stage()]
@@ -298,7 +300,7 @@ class Update:
         return [*stages, saver.check_stage(), commit_fit_stage(job, target)]
 
     def _job(self, run_id: str) -> Job:
-        plan, keys, by_place = self.plan(), self._reading_keys(), self._inputs.goes_by_place
+        plan, keys, by_place = self.plan(), self._reading_keys(), self.plan().inputs.goes_by_place
         # Rows that are read only once need no checksums.
         checksums = (
             RowChecksums(self._cache, keys, by_place) if plan.is_fitted or by_place else None
@@ -335,10 +337,15 @@ class Update:
         )
 
     def _reading_keys(self) -> list[str]:
-        inputs, scan, split = self._inputs, self.plan().scan, self.plan().processor.split
+        inputs, scan, processor = self._inputs, self.plan().scan, self.plan().processor
         schema = [(column.name, str(column.type)) for column in scan.schema]
-        shared = VERSION, request_key(scan.request), schema, key_of(inputs.shared_rows)
-        rule = split and split.options()
+        shared = (
+            VERSION,
+            request_key(scan.request),
+            schema,
+            key_of(inputs.shared_rows) + processor.tables_key,
+        )
+        rule = processor.split and processor.split.options()
         return [
             digest(shared, inputs.plugin_code, rule, source_key(source), survey_to_json(survey)[1])
             for source, survey in zip(scan.sources, scan.surveys, strict=True)
@@ -369,8 +376,8 @@ def refuse_other_recipe(folder: DatasetFolder, ours: dict[str, Any], earlier: Ma
 
 
 def _reasons_to_rescan(plan: Plan, fits: bool) -> Iterator[str]:
-    if plan.inputs.has_dedup:
-        yield "dedup compares every row with every other"
+    for name in plan.inputs.keyed_steps:
+        yield f"{name} compares every row with every other"
     if fits and plan.inputs.preprocessing:
         yield "the analyzers of a preprocessing_fn keep no summaries"
     for needs in needs_by_pass(plan.chains)[1:] if fits else ():

@@ -129,10 +129,10 @@ class _TaskWriter:
             fit.whole_key,
             target.manifest.recipe.get("output"),
             marks,
-            work.duplicates_key,
+            found := job.processor.tables_key + work.lookups_key,
             list(map(key_of, job.processor.selections.values())),
         )
-        made_of = {"partitions": marks, "duplicates": work.duplicates_key, "code": target.code}
+        made_of = {"partitions": marks, "duplicates": found, "code": target.code}
         blank = Receipt(key=key, counts=Counts()).model_copy(update=made_of)
         if receipt := self._finished_before(blank, fit):
             tally.add_known(receipt.counts, None)
@@ -186,7 +186,7 @@ class _TaskWriter:
         with contextlib.ExitStack() as unfinished:
             unfinished.callback(rejects.discard)
             for chunk in job.chunks(work.task):
-                for done in processor.process(chunk, work.duplicates, source):
+                for done in processor.process(chunk, work.lookups, source):
                     tally.add(done.counts, done.rejects)
                     tally.keep_sample(done.inputs.batch)
                     for reject in done.rejects:
@@ -211,7 +211,7 @@ class _TaskWriter:
         refuse_too_many(splits := list(dict.fromkeys([*self.target.splits, *found])))
         self.target.output.check_splits(splits)
         state = replace(
-            state, duplicates={}, receipts=receipts, drift=total_drift(drifts), splits=splits
+            state, lookups={}, receipts=receipts, drift=total_drift(drifts), splits=splits
         )
         if not self.target.output.regroups:
             return state
@@ -243,7 +243,8 @@ def _commit_fit(spill: str, target: Target, _: object, state: State) -> State:
     if earlier and earlier.contents and earlier.transform:
         is_same = earlier.transform.whole_key == fit.whole_key
         change = {"transform": fit, "next_transform": None} if is_same else {"next_transform": fit}
-        manifest = earlier.model_copy(update=change | {"recipe": manifest.recipe})
+        newer = {"recipe": manifest.recipe, "format_version": manifest.format_version}
+        manifest = earlier.model_copy(update=change | newer)
     storage.remove_tree(spill)
     replace_dataset(target.folder, manifest, ())
     return state

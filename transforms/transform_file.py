@@ -1,5 +1,6 @@
 """The zip file of a fitted transform: its description, its statistics and its graph."""
 
+import functools
 import io
 import os
 import zipfile
@@ -15,6 +16,7 @@ from shardmill.dataset.transform_folder import FROM_TOKENS, GRAPH
 from shardmill.options import Record
 from shardmill.transforms.derivations import Derivations
 from shardmill.transforms.op import TOKEN, Statistics
+from shardmill.transforms.rows.join_table import JoinTable
 from shardmill.transforms.tensorflow.context import asset_name
 from shardmill.transforms.values import to_form
 
@@ -45,15 +47,22 @@ class Description(Record):
     statistics: dict[str, dict[str, Any]]
     """By name, the plain values. A table is in `statistics/NAME.arrow`."""
     derivations: Derivations | None = None
-    """What makes the columns of `input_schema` that are derived."""
+    """What makes the columns of `input_schema` that are derived or joined."""
 
 
 def pack(description: Description, statistics: Mapping[str, Statistics]) -> bytes:
     """Gives a file with no graph yet."""
     tables = {name: each.table for name, each in statistics.items() if each.table is not None}
+    members = {_table(name): each for name, each in tables.items()}
+    if derivations := description.derivations:
+        members |= {_joined(name): rows for name, rows in derivations.tables()}
     return _zipped(
-        description, {_table(name): batch_to_bytes(each, "zstd") for name, each in tables.items()}
+        description, {name: batch_to_bytes(each, "zstd") for name, each in members.items()}
     )
+
+
+def _joined(name: str) -> str:
+    return f"joined/{name}.arrow"
 
 
 def _table(name: str) -> str:
@@ -80,6 +89,10 @@ class TransformFile:
     def __init__(self, data: bytes) -> None:
         self._zip = zipfile.ZipFile(io.BytesIO(data))
         self.description = Description.model_validate_json(self._zip.read(_DESCRIPTION))
+        self.joined_table = functools.cache(self._read_joined_table)
+
+    def _read_joined_table(self, name: str) -> JoinTable:
+        return JoinTable(batch_from_bytes(self._zip.read(_joined(name))))
 
     def statistics(self) -> dict[str, Statistics]:
         members, found = set(self._zip.namelist()), {}

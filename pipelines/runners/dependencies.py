@@ -113,9 +113,9 @@ def pins(packages: Iterable[str]) -> list[str]:
 def check_recipe(runner: Runner, recipe: Recipe, output: str | None) -> None:
     """`output` is the path that is written in the place of the recipe's own."""
     problems = []
-    for number, source in enumerate(recipe.sources if runner.has_remote_workers else ()):
+    for source, at in recipe.all_sources() if runner.has_remote_workers else ():
         try:
-            with recipe.locating(), under("sources", number, source.name):
+            with recipe.locating(), under(*at):
                 source.check_remote(recipe.base)
         except RecipeError as error:
             problems.append(str(error))
@@ -145,9 +145,9 @@ def _lacks_a_private_folder(recipe: Recipe) -> bool:
 
 def _paths(recipe: Recipe) -> dict[str, str]:
     paths = {}
-    for number, source in enumerate(recipe.sources):
+    for source, at in recipe.all_sources():
         for position, path in enumerate(source.paths()):
-            paths[f"sources.{number}.{source.name}.path" + f".{position}" * bool(position)] = path
+            paths[".".join(map(str, (*at, "path", *[position] * bool(position))))] = path
     paths |= {"output.path": recipe.output.path} if recipe.output else {}
     return paths | ({"statistics.cache": cache} if (cache := recipe.statistics.cache) else {})
 
@@ -155,7 +155,7 @@ def _paths(recipe: Recipe) -> dict[str, str]:
 def dependencies_of(plan: Plan) -> Dependencies:
     recipe = plan.recipe
     places = (storage.resolve(path, recipe.base) for path in _paths(recipe).values())
-    packages = {name for source in recipe.sources for name in source.requires}
+    packages = {name for source, _ in recipe.all_sources() for name in source.requires}
     ops = (step.op for chain in plan.chains for step in chain.steps)
     files = {path for op in ops if isinstance(op, Python) for path in op.files}
     files.update(recipe.preprocessing_fn.files if recipe.preprocessing_fn else ())

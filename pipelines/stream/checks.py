@@ -6,6 +6,7 @@ from shardmill.dataset.manifest import Manifest
 from shardmill.errors import RecipeError, UsageError, quote
 from shardmill.pipelines.inputs import Inputs
 from shardmill.pipelines.runners.options import Runner
+from shardmill.pipelines.unbounded import check_unbounded
 from shardmill.pipelines.update import Settings, refuse_other_recipe
 from shardmill.recipe.model import Recipe, stored_identity
 from shardmill.transforms.feature import chains_of, kinds_of
@@ -13,6 +14,8 @@ from shardmill.transforms.transform_file import TransformFile
 
 
 def check_stream(recipe: Recipe, settings: Settings, runner: Runner) -> None:
+    with recipe.locating():
+        check_unbounded(recipe)
     if settings.variant is not None:
         raise UsageError(
             "a stream writes the one copy that its variants share. Build it without --variant, "

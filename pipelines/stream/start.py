@@ -41,6 +41,7 @@ from shardmill.pipelines.stages import BeamOnly, Map, Stage, State
 from shardmill.pipelines.stream.checks import check_stream, refuse_other_stream, refuse_unfitted
 from shardmill.pipelines.stream.columns import plan_for, wait_for_columns
 from shardmill.pipelines.stream.worker import StreamJob, run_until_stopped
+from shardmill.pipelines.unbounded import refuse_large_joins
 from shardmill.pipelines.update import Settings, Update
 from shardmill.pipelines.write import stored_form
 from shardmill.recipe.model import Recipe, stored_identity
@@ -78,7 +79,10 @@ def run_stream(
         if schema is None:
             return BuildResult.pending(folder, time.monotonic() - started, None)
         try:
-            _stream(plan_for(recipe, schema), settings, runner, folder, monitor, passed_over)
+            plan = plan_for(recipe, schema)
+            if not runner.is_local:
+                plan.inputs.share_tables(cache)
+            _stream(plan, settings, runner, folder, monitor, passed_over)
         finally:
             sharing.release()
         seconds = time.monotonic() - started
@@ -93,6 +97,8 @@ def _build_bounded(
 ) -> tuple[pa.Schema | None, int]:
     """Gives no schema if the job was not waited for, since the stream needs its fit."""
     with contextlib.closing(Update(inputs, settings, folder, cache)) as run:
+        with inputs.recipe.locating():
+            refuse_large_joins(run.plan().inputs.joined if inputs.joined else {})
         run.bring_up_to_date()
         is_detached = run.monitor and run.monitor.is_detached
         return None if is_detached else run.plan().scan.schema, run.rows_scanned

@@ -90,6 +90,8 @@ class Counts(Record):
     """By step, such as `0.explode`, the rows that it gave beyond one for each that came in."""
     steps: dict[str, tuple[int, int]] | None = None
     """For each step of `rows`, how many rows came in and how many went out."""
+    joins: dict[str, tuple[int, int]] | None = None
+    """For each `join`, how many rows had a match and how many had none."""
     notes: dict[str, dict[str, int]] = Field({})
     """By feature, how many values its ops replaced or cut, and why."""
 
@@ -104,6 +106,7 @@ class Counts(Record):
             rejected=sum(part.rejected for part in parts),
             added=_add_up(part.added or {} for part in parts) or None,
             steps=_add_up_pairs([part.steps for part in parts if part.steps]) or None,
+            joins=_add_up_pairs([part.joins for part in parts if part.joins]) or None,
             notes={name: _add_up(part.notes.get(name, {}) for part in parts) for name in features},
         )
 
@@ -115,6 +118,11 @@ class Counts(Record):
 def how_filtered(key: str) -> str:
     """Words a key of `Counts.filtered`."""
     return f"by rows.{key}" if key[0].isdigit() else f"as {key}"
+
+
+def how_joined(step: str, matched: int, unmatched: int) -> str:
+    """Words an entry of `Counts.joins`."""
+    return f"rows.{step}: {matched:,} matched, {unmatched:,} unmatched"
 
 
 def _add_up(tallies: Iterable[dict[str, int]]) -> dict[str, int]:
@@ -163,9 +171,13 @@ class Chunk:
     def pieces(self, rows: int) -> Iterator["Chunk"]:
         """Cuts it into chunks of at most so many rows. The first has the rejects."""
         for start in range(0, max(len(self.batch), 1), rows):
-            locate = functools.partial(_locate_from, self.locate, start)
-            batch = self.batch.slice(start, rows)
-            yield Chunk(batch, locate) if start else replace(self, batch=batch, locate=locate)
+            yield self.slice(start, rows)
+
+    def slice(self, start: int, rows: int) -> "Chunk":
+        """One from the first row on has the rejects."""
+        locate = functools.partial(_locate_from, self.locate, start)
+        batch = self.batch.slice(start, rows)
+        return Chunk(batch, locate) if start else replace(self, batch=batch, locate=locate)
 
     def reject(self, faults: Mapping[int, Fault]) -> "Chunk":
         """Moves the given rows of the batch to the rejects."""

@@ -25,8 +25,8 @@ ByteSize = Annotated[
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 
-def _parse_duration(value: object) -> object:
-    if type(value) in (int, float):
+def seconds_of(value: object) -> float:
+    if isinstance(value, int | float) and not isinstance(value, bool):
         return value
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(ms|s|m|min|h|d)?", str(value).strip())
     if not match:
@@ -35,7 +35,7 @@ def _parse_duration(value: object) -> object:
 
 
 Seconds = Annotated[
-    float, BeforeValidator(_parse_duration, json_schema_input_type=float | str), Field(ge=0, le=1e9)
+    float, BeforeValidator(seconds_of, json_schema_input_type=float | str), Field(ge=0, le=1e9)
 ]
 
 

@@ -87,10 +87,10 @@ def test_a_link_out_of_the_folder_is_not_followed(out, tmp_path):
 
 
 def test_a_newer_format_is_neither_read_nor_replaced(out):
-    edit_manifest(out, lambda manifest: manifest.update(format_version=2, contents=[]))
+    edit_manifest(out, lambda manifest: manifest.update(format_version=3, contents=[]))
     recipe = datasets.recipe_of([out.with_suffix(".jsonl")], out)
     for use in (lambda: shardmill.open(out), lambda: shardmill.build(recipe, overwrite=True)):
-        with pytest.raises(shardmill.DatasetError, match=r"format_version 2.*Upgrade shardmill"):
+        with pytest.raises(shardmill.DatasetError, match=r"format_version 3.*Upgrade shardmill"):
             use()
 
 

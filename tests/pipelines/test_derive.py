@@ -17,7 +17,6 @@ from shardmill.chunks import Chunk, Counts
 from shardmill.frameworks import tf
 from shardmill.pipelines.processor import Processor
 from shardmill.transforms import Derive, Explode, Filter
-from shardmill.transforms.rows import explode
 from shardmill.transforms.rows.expression import parsed
 from tests.pipelines.small import build, column, recipe, rejects
 
@@ -229,7 +228,7 @@ def test_explode_gives_each_item_and_accounts_for_it(lists):
     )
     steps = Explode(column="n"), Derive(m="6 // n"), Filter(where="m is distinct from 3")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(explode, "BATCH_BYTES", 30)
+        patch.setattr("shardmill.transforms.rows.steps.BATCH_BYTES", 30)
         pieces = list(Processor(batch.schema, steps).select(Chunk.of(batch)))
     items = [(row, item) for row, own in enumerate(lists) for item in own or ()]
     found = [(each["row"], each["n"]) for done in pieces for each in done.inputs.batch.to_pylist()]
@@ -272,9 +271,9 @@ def test_a_sample_after_explode_chooses_single_items():
     np.testing.assert_allclose(len(column("n")), 1000, atol=100)
 
 
-def test_dedup_goes_before_explode():
+def test_dedup_goes_before_or_after_explode():
     text, steps = lines({"n": [1, 1]}, {"n": [1, 1]}), ["dedup", {"explode": {"column": "n"}}]
     build(text, "a.jsonl", rows=steps)
     assert column("n") == [1, 1]
-    with pytest.raises(RecipeError, match="dedup cannot follow explode"):
-        build(text, "a.jsonl", overwrite=True, rows=[*steps, "dedup"])
+    build(text, "a.jsonl", overwrite=True, rows=[*steps, "dedup"])
+    assert column("n") == [1]

@@ -18,10 +18,11 @@ from hypothesis import strategies as st
 
 import shardmill
 from shardmill.permutation import permute, unpermute
-from shardmill.pipelines import dedup, exchange, regroup
+from shardmill.pipelines import exchange, lookups, regroup
 from shardmill.pipelines.exchange import Bucket, Spill, buckets_of, even_starts
 from shardmill.pipelines.runners.beam import Stages
 from shardmill.pipelines.stages import Exchange, Map, Reduce, State, run_in_threads
+from shardmill.transforms.rows import aggregates, database
 from tests.dataset.datasets import contents_under
 from tests.pipelines import small
 
@@ -32,10 +33,12 @@ def shrink_budgets(patch):
     patch.setattr(exchange, "BUCKET_BYTES", BUDGET)
     patch.setattr(exchange, "_MOST_BYTES_INLINE", 100)
     patch.setattr(regroup, "MOST_BUCKETS", 2)
-    patch.setattr(dedup, "_SOURCE_BYTES_PER_BUCKET", 20_000)
+    patch.setattr(lookups, "_SOURCE_BYTES_PER_BUCKET", 20_000)
     patch.setattr("shardmill.io_connectors.scan._SMALLEST_TASK", 1)
-    for module in (exchange, dedup):
-        patch.setattr(module, "RUN_BYTES", BUDGET)
+    patch.setattr(exchange, "RUN_BYTES", BUDGET)
+    patch.setattr(lookups, "_PART_BYTES", BUDGET // 8)
+    for module in (aggregates, database):
+        patch.setattr(module, "BATCH_BYTES", BUDGET // 8)
 
 
 @pytest.mark.parametrize("distinct", [2**64 - 1, 300, 1])

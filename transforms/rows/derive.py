@@ -10,7 +10,8 @@ from pydantic import ConfigDict, model_validator
 from shardmill.chunks import Chunk
 from shardmill.errors import RecipeError, quote, under
 from shardmill.transforms.rows.expression import Expression, parsed
-from shardmill.transforms.rows.steps import RowStep, with_column
+from shardmill.transforms.rows.lookup import Lookup
+from shardmill.transforms.rows.steps import Piece, RowStep, with_column
 
 
 class Derive(RowStep):
@@ -57,10 +58,10 @@ class Derive(RowStep):
     def adds(self) -> tuple[str, ...]:
         return tuple(self.model_extra or ())
 
-    def apply(self, chunk: Chunk) -> Iterator[Chunk]:
+    def apply(self, chunk: Chunk, lookup: Lookup) -> Iterator[Piece]:
         for name, expression in self.expressions.items():
             with under(name):
                 found = expression.evaluate(chunk.batch)
             batch: pa.RecordBatch = with_column(chunk.batch, name, found.values)
             chunk = replace(chunk, batch=batch).reject(found.faults)
-        yield chunk
+        yield Piece(chunk)

@@ -7,12 +7,11 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.arrow.arrays import unpack_lists
-from shardmill.arrow.hashing import derive
 from shardmill.arrow.types import is_sequence, type_name
 from shardmill.chunks import Chunk
 from shardmill.errors import RecipeError, quote
-from shardmill.limits import BATCH_BYTES
-from shardmill.transforms.rows.steps import POSITION, RowStep, with_column
+from shardmill.transforms.rows.lookup import Lookup
+from shardmill.transforms.rows.steps import Piece, RowStep, repeated, with_column
 
 
 class Explode(RowStep):
@@ -32,25 +31,15 @@ class Explode(RowStep):
     def adds(self) -> tuple[str, ...]:
         return (self.column,)
 
-    def rows_added(self, batch: pa.RecordBatch) -> int:
-        offsets = unpack_lists(self._lists(batch))[1]
-        return int(offsets[-1]) - int(np.count_nonzero(np.diff(offsets)))
+    @property
+    def repeats(self) -> bool:
+        return True
 
-    def apply(self, chunk: Chunk) -> Iterator[Chunk]:
-        """In pieces, since the other columns may be long and are repeated for each item."""
+    def apply(self, chunk: Chunk, lookup: Lookup) -> Iterator[Piece]:
         items, offsets = unpack_lists(self._lists(chunk.batch))
-        others = replace(
-            chunk, batch=with_column(chunk.batch, self.column, pa.nulls(len(chunk.batch)))
-        )
-        step = max(BATCH_BYTES * len(chunk.batch) // max(others.batch.nbytes, 1), 1)
-        for start in range(0, max(len(items), 1), step):
-            places = np.arange(start, min(start + step, len(items)))
-            piece = others.take(rows := np.searchsorted(offsets, places, "right") - 1)
-            batch = with_column(piece.batch, self.column, items.slice(start, step))
-            if POSITION in batch.schema.names:
-                positions = derive(batch[POSITION].to_numpy(), places - offsets[rows])
-                batch = with_column(batch, POSITION, pa.array(positions))
-            yield replace(piece, batch=batch, rejects=() if start else piece.rejects)
+        others = with_column(chunk.batch, self.column, pa.nulls(len(chunk.batch)))
+        values = pa.record_batch({self.column: items})
+        return repeated(replace(chunk, batch=others), np.diff(offsets), values, offsets)
 
     def _lists(self, batch: pa.RecordBatch) -> pa.Array:
         lists = batch[self.column]

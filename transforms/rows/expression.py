@@ -9,7 +9,7 @@ import functools
 import json
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -22,16 +22,8 @@ from shardmill.arrow.conversion import convert, plain_type
 from shardmill.arrow.types import element_type, type_name, with_element
 from shardmill.chunks import Fault
 from shardmill.errors import DataError, RecipeError, did_you_mean, list_names, printable, quote
+from shardmill.transforms.rows.database import connect, failure, reason_of
 
-_SETTINGS: dict[str, Any] = {
-    "enable_external_access": False,
-    "autoinstall_known_extensions": False,
-    "autoload_known_extensions": False,
-    "python_enable_replacements": False,
-    "temp_directory": "",
-    # A query then runs in the thread that makes it, and the build has one for each core.
-    "threads": 1,
-}
 _REFUSED_FORMS = {
     "SUBQUERY": "a query",
     "WINDOW": "a window function",
@@ -57,30 +49,12 @@ _connecting = threading.Lock()
 @functools.cache
 def _database(process: int) -> Any:
     """A connection does not survive a fork."""
-    import duckdb
-
-    database = duckdb.connect(config=_SETTINGS)
-    database.execute("set global TimeZone = 'UTC'; set global Calendar = 'gregorian'")
-    database.execute("set lock_configuration = true")
-    return database
+    return connect().execute("set lock_configuration = true")
 
 
 def _cursor() -> Any:
     with _connecting:
         return _database(os.getpid()).cursor()
-
-
-def _failure() -> type[Exception]:
-    import duckdb
-
-    return duckdb.Error
-
-
-def _reason(error: Exception) -> str:
-    """DuckDB's first line, without the name of its exception."""
-    return printable(
-        str(error).partition("\n")[0].partition("Error: ")[2].split(". ")[0].rstrip("!.")
-    )
 
 
 @dataclass(frozen=True)
@@ -123,7 +97,7 @@ def _statements(sql: str) -> list[Any]:
     return [each["node"] for each in parsed["statements"]]
 
 
-def _tree(sql: str) -> Any:
+def tree_of(sql: str) -> Any:
     (node, *others), (plain,) = _statements(sql), _statements("1")
     selected, _ = node.pop("select_list", ()), plain.pop("select_list")
     if others or node != plain or len(selected) != 1:
@@ -131,7 +105,20 @@ def _tree(sql: str) -> Any:
     return selected[0]
 
 
-def _columns_in(node: Any, bound: frozenset[str] = frozenset()) -> Iterator[str]:
+def sql_of(node: Any) -> str:
+    """Undoes `tree_of`."""
+    (plain,) = _statements("1")
+    statement = {"error": False, "statements": [{"node": plain | {"select_list": [node]}}]}
+    found = _cursor().execute("select json_deserialize_sql(?)", [json.dumps(statement)])
+    return str(found.fetchall()[0][0]).removeprefix("SELECT ")
+
+
+def is_aggregate(node: Any) -> bool:
+    is_call = isinstance(node, dict) and node.get("class") == "FUNCTION"
+    return is_call and node["function_name"].lower() in _functions().aggregates
+
+
+def columns_in(node: Any, bound: frozenset[str] = frozenset()) -> Iterator[str]:
     """Also refuses whatever could reach beyond the row. `bound` has the lambdas' parameters."""
     form = node.get("class") if isinstance(node, dict) else None
     if form in _REFUSED_FORMS:
@@ -143,10 +130,10 @@ def _columns_in(node: Any, bound: frozenset[str] = frozenset()) -> Iterator[str]
         names = [name for name in (node["catalog"] or node["schema"],) if name not in ("", "main")]
     yield from (name for name in names if name.lower() not in bound)
     if form == "LAMBDA" and not node.get("syntax_type", "").startswith("SINGLE_ARROW"):
-        yield from _columns_in(node["expr"], bound | set(map(str.lower, _columns_in(node["lhs"]))))
+        yield from columns_in(node["expr"], bound | set(map(str.lower, columns_in(node["lhs"]))))
     elif isinstance(node, dict | list):
         for child in node.values() if isinstance(node, dict) else node:
-            yield from _columns_in(child, bound)
+            yield from columns_in(child, bound)
 
 
 def _check_function(name: str, arguments: int) -> None:
@@ -157,7 +144,9 @@ def _check_function(name: str, arguments: int) -> None:
     if name in ("unnest", "unlist"):
         raise ValueError("an expression gives one value for a row. Use the step explode")
     if name in known.aggregates:
-        raise ValueError(f"{name}() adds up rows, and an expression sees only one")
+        raise ValueError(
+            f"{name}() adds up rows, and an expression sees only one. Use the step window or group"
+        )
     if name in known.names:
         raise ValueError(
             f"{name}() depends on more than the row, so a build and serving would not agree"
@@ -172,7 +161,7 @@ def _is_pure_macro(name: str) -> bool:
     if name.startswith(("current_", "pg_")) or not (definitions := _functions().macros.get(name)):
         return False
     try:
-        used = [column for each in definitions for column in _columns_in(_tree(each))]
+        used = [column for each in definitions for column in columns_in(tree_of(each))]
     except ValueError:
         return False
     return not any(column.startswith(("current_", "local", "session_")) for column in used)
@@ -188,25 +177,28 @@ class Evaluated:
 class Expression:
     """Raises `ValueError` for text that is not a safe expression. Several threads may use it."""
 
-    def __init__(self, sql: str) -> None:
+    def __init__(self, sql: str, shown: str | None = None) -> None:
+        """`shown` is what the user wrote, if this is only a part of that."""
         self.sql = sql
+        self._shown = quote(shown or sql)
         try:
-            self.columns = tuple(dict.fromkeys(_columns_in(_tree(sql))))
+            self.columns = tuple(dict.fromkeys(columns_in(tree := tree_of(sql))))
         except RecursionError:
             raise ValueError("this expression nests too deeply. Derive it in steps") from None
         if len(set(map(str.lower, self.columns))) < len(self.columns):
             raise ValueError(
                 f"SQL ignores the case of names, and this has {list_names(self.columns)}"
             )
+        self.is_column = tree.get("column_names") == list(self.columns)
         self._typed: dict[tuple[pa.DataType, ...], str] = {}
 
     def evaluate(self, batch: pa.RecordBatch) -> Evaluated:
         """Raises `RecipeError` if it does not suit the columns' types."""
-        inputs = batch_of({name: _readable(batch[name]) for name in self.columns}, len(batch))
+        inputs = batch_of({name: readable(batch[name]) for name in self.columns}, len(batch))
         sql = self._for_types(inputs)
         try:
             return Evaluated(_run(sql, inputs), {})
-        except _failure():
+        except failure():
             return self._with_faults(sql, inputs)
 
     def _for_types(self, inputs: pa.RecordBatch) -> str:
@@ -214,23 +206,9 @@ class Expression:
         if (types := tuple(inputs.schema.types)) not in self._typed:
             try:
                 kind = str(_relation(self.sql, inputs.slice(0, 0)).types[0])
-            except _failure() as error:
-                found = ", ".join(
-                    f"{each.name} is {type_name(each.type)}" for each in inputs.schema
-                )
-                raise RecipeError(
-                    f"{quote(self.sql)}: {_reason(error)}. {printable(found and f'Here {found}. ')}"
-                    "Add a cast, or declare a column's type under columns."
-                ) from None
-            if "INTERVAL" in kind:
-                raise RecipeError(
-                    f"{quote(self.sql)} gives an interval. Make a number of it, as "
-                    "date_diff('day', first, last) or epoch(last - first) does."
-                )
-            # A literal such as 1.5 is a decimal in SQL, and a sum of integers has 128 bits.
-            lists, has_decimals = "[]" * kind.count("["), "decimal" in str(types)
-            cast = f"::bigint{lists}" if kind.startswith("HUGEINT") else ""
-            cast = f"::double{lists}" if kind.startswith("DECIMAL") and not has_decimals else cast
+            except failure() as error:
+                raise unsuited(self._shown, error, inputs.schema) from None
+            cast = plain_cast(self._shown, kind, inputs.schema)
             self._typed[types] = f"({self.sql}\n){cast}"
         return self._typed[types]
 
@@ -238,8 +216,8 @@ class Expression:
         try:
             # The struct is null only where the expression has failed.
             tried = _run(f"try({{'value': {sql}}})", inputs)
-        except _failure() as error:
-            raise DataError(f"{quote(self.sql)} cannot be computed: {_reason(error)}.") from None
+        except failure() as error:
+            raise DataError(f"{self._shown} cannot be computed: {reason_of(error)}.") from None
         rows = np.flatnonzero(null_mask(tried)).tolist()
         faults = {
             row: self._fault(sql, inputs.slice(row, 1), number < _MOST_ERRORS_EXPLAINED)
@@ -250,12 +228,12 @@ class Expression:
     def _fault(self, sql: str, row: pa.RecordBatch, explains: bool) -> Fault:
         values = (each[0].as_py() for each in row.columns[:_MOST_VALUES_SHOWN])
         shown = ", ".join("null" if value is None else quote(value) for value in values)
-        reason = f"{quote(self.sql)} fails on {shown or 'every row'}"
+        reason = f"{self._shown} fails on {shown or 'every row'}"
         try:
             if explains:
                 _run(sql, row)
-        except _failure() as error:
-            reason += f": {_reason(error)}"
+        except failure() as error:
+            reason += f": {reason_of(error)}"
         advice = "Put try(...) around the expression to get null"
         return Fault(reason, ", ".join(self.columns) or None, advice)
 
@@ -272,7 +250,29 @@ def _checked(sql: str) -> str:
 Sql = Annotated[str, AfterValidator(_checked)]
 
 
-def _readable(column: pa.Array) -> pa.Array:
+def unsuited(shown: str, error: Exception, columns: Iterable[pa.Field]) -> RecipeError:
+    found = ", ".join(f"{each.name} is {type_name(each.type)}" for each in columns)
+    return RecipeError(
+        f"{shown}: {reason_of(error)}. {printable(found and f'Here {found}. ')}"
+        "Add a cast, or declare a column's type under columns."
+    )
+
+
+def plain_cast(shown: str, kind: str, inputs: pa.Schema) -> str:
+    """What turns a result of one of DuckDB's types into a type that ops take."""
+    if "INTERVAL" in kind:
+        raise RecipeError(
+            f"{shown} gives an interval. Make a number of it, as date_diff('day', first, last) or "
+            "epoch(last - first) does."
+        )
+    # A literal such as 1.5 is a decimal in SQL, and a sum of integers has 128 bits.
+    lists, has_decimals = "[]" * kind.count("["), "decimal" in str(inputs.types)
+    if kind.startswith("DECIMAL") and not has_decimals:
+        return f"::double{lists}"
+    return f"::bigint{lists}" if kind.startswith("HUGEINT") else ""
+
+
+def readable(column: pa.Array) -> pa.Array:
     """DuckDB has no float16."""
     if pa.types.is_float16(element_type(column.type)):
         return column.cast(with_element(column.type, pa.float32()))

@@ -4,22 +4,25 @@ import abc
 import decimal
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, ClassVar, Self
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import Field, PlainSerializer, PlainValidator, model_validator
 
-from shardmill.arrow.arrays import Mask, null_mask
+from shardmill.arrow.arrays import Ints, Mask, null_mask, offsets_of
 from shardmill.arrow.conversion import as_mask, convert
-from shardmill.arrow.hashing import digest, hash_rows, mix, seed_from, unit_interval
+from shardmill.arrow.hashing import derive, digest, hash_rows, mix, seed_from, unit_interval
 from shardmill.arrow.types import is_bytes, is_number, is_sequence, is_text, type_name
 from shardmill.chunks import Chunk
 from shardmill.errors import RecipeError, quote, under
+from shardmill.limits import BATCH_BYTES
 from shardmill.options import Count, OneOrMore, PlainValue, Plugin, Registry
 from shardmill.transforms.regex import Pattern, for_re2
 from shardmill.transforms.rows.expression import Evaluated, Sql, parsed
+from shardmill.transforms.rows.lookup import Lookup
 from shardmill.transforms.values import as_scalar
 
 _COMPARISONS = {"min": "greater_equal", "max": "less_equal", "above": "greater", "below": "less"}
@@ -30,6 +33,16 @@ Seed = Annotated[int, Field(strict=True, ge=0, lt=1 << 64)]
 
 POSITION = "\0position"
 """A column with a hash of each row's place, which rows carry if a step `goes_by_place`."""
+
+
+class Piece(NamedTuple):
+    """Some of the rows that a step gives."""
+
+    chunk: Chunk
+    added: int = 0
+    """How many of them are beyond one for each row that came in."""
+    matched: tuple[int, int] | None = None
+    """How many of the rows that came in have found a match, and how many have not."""
 
 
 class RowStep(Plugin):
@@ -57,16 +70,23 @@ class RowStep(Plugin):
         """True for each row that stays. The batch has the columns that this step adds."""
         return np.ones(len(batch), bool)
 
-    def apply(self, chunk: Chunk) -> Iterator[Chunk] | None:
+    def apply(self, chunk: Chunk, lookup: Lookup) -> Iterator[Piece] | None:
         """In place of `derive` and `keeps`, for a step that can refuse or repeat rows.
 
-        It gives at least one chunk, and the first has the rejects that it was given.
+        It gives at least one piece, and the first has the rejects that it was given. `lookup` is
+        empty unless the step `is_keyed`.
         """
         return None
 
-    def rows_added(self, batch: pa.RecordBatch) -> int:
-        """How many rows `apply` gives beyond one for each row that stays."""
-        return 0
+    @property
+    def repeats(self) -> bool:
+        """Whether it may give several rows for one."""
+        return False
+
+    @property
+    def is_keyed(self) -> bool:
+        """Whether a row's result depends on the other rows of its key. See `KeyedStep`."""
+        return False
 
     @property
     def takes_text(self) -> bool:
@@ -80,12 +100,34 @@ class RowStep(Plugin):
     @property
     def goes_by_place(self) -> bool:
         """Whether it needs a partition's rows in the same order in each pass."""
-        return False
+        return self.is_keyed
 
 
 def with_column(batch: pa.RecordBatch, name: str, column: pa.Array) -> pa.RecordBatch:
     place = batch.schema.get_field_index(name)
     return batch.append_column(name, column) if place < 0 else batch.set_column(place, name, column)
+
+
+def repeated(chunk: Chunk, counts: Ints, values: pa.RecordBatch, first: Ints) -> Iterator[Piece]:
+    """Gives each row `counts` times, with the columns of as many `values` from its `first` on.
+
+    In pieces, since the row's other columns may be long.
+    """
+    offsets, batch = offsets_of(counts), chunk.batch
+    row_bytes = batch.nbytes / max(len(batch), 1) + values.nbytes / max(len(values), 1)
+    step = max(int(BATCH_BYTES / max(row_bytes, 1)), 1)
+    for start in range(0, max(offsets[-1], 1), step):
+        places = np.arange(start, min(start + step, offsets[-1]))
+        piece = chunk.take(rows := np.searchsorted(offsets, places, "right") - 1)
+        batch, places = piece.batch, places - offsets[rows]
+        taken = values.take(pa.array(first[rows] + places, mask=first[rows] < 0))
+        for name, column in zip(taken.schema.names, taken.columns, strict=True):
+            batch = with_column(batch, name, column)
+        if POSITION in batch.schema.names:
+            positions = derive(batch[POSITION].to_numpy(), places)
+            batch = with_column(batch, POSITION, pa.array(positions))
+        piece = replace(piece, batch=batch, rejects=() if start else piece.rejects)
+        yield Piece(piece, added=int(np.count_nonzero(places)))
 
 
 class Filter(RowStep):
@@ -139,12 +181,12 @@ class Filter(RowStep):
             return as_mask(self.evaluate(batch).values)
         return np.all(list(self._conditions(batch[self.column])), 0)
 
-    def apply(self, chunk: Chunk) -> Iterator[Chunk] | None:
+    def apply(self, chunk: Chunk, lookup: Lookup) -> Iterator[Piece] | None:
         if self.where is None:
             return None
         found = self.evaluate(chunk.batch)
         kept = np.delete(as_mask(found.values), list(found.faults))
-        return iter([chunk.reject(found.faults).keep(kept)])
+        return iter([Piece(chunk.reject(found.faults).keep(kept))])
 
     def evaluate(self, batch: pa.RecordBatch) -> Evaluated:
         assert self.where is not None
@@ -285,22 +327,6 @@ class Sample(RowStep):
         hashes = hash_rows(by, 0) if by else batch[POSITION].to_numpy()
         # Mixed again, so that a sample is independent of a split by the same columns.
         return unit_interval(mix(hashes ^ seed_from("sample", self.seed))) < self.fraction
-
-
-class Dedup(RowStep):
-    """Keeps the first of the rows that agree in the columns `by`. It costs one more pass."""
-
-    name = "dedup"
-
-    by: OneOrMore | None = None
-    """By default all columns of the sources."""
-
-    def columns(self) -> tuple[str, ...] | None:
-        return self.by
-
-    @property
-    def goes_by_place(self) -> bool:
-        return True
 
 
 ROW_STEPS: Registry[RowStep] = Registry("row step", RowStep, "shardmill.transforms.rows")

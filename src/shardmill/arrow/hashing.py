@@ -1,5 +1,6 @@
 """Hashes that are the same on any machine and in any release: of rows, and of plain data."""
 
+import collections
 import hashlib
 import itertools
 import json
@@ -11,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from shardmill.arrow.arrays import Ints, null_mask, unpack_lists
+from shardmill.arrow.arrays import Ints, null_mask, unpack_bytes, unpack_lists
 from shardmill.arrow.types import NULL_WORDS, is_bytes, is_sequence, is_text
 
 Hashes = npt.NDArray[np.uint64]
@@ -44,6 +45,43 @@ def fingerprint_rows(columns: list[pa.Array]) -> Hashes:
     """128 bits for each row, in the shape (rows, 2): enough to stand for the row itself."""
     keys = _row_keys(columns).to_numpy(zero_copy_only=False)
     return np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, keys)), "<u8").reshape(-1, 2)
+
+
+class BatchHasher:
+    """A key for the values of some batches, whatever their layout and however they are cut."""
+
+    def __init__(self) -> None:
+        self._streams = collections.defaultdict[str, xxhash.xxh3_128](xxhash.xxh3_128)
+
+    def add(self, batch: pa.RecordBatch) -> "BatchHasher":
+        for field, column in zip(batch.schema, batch.columns, strict=True):
+            self._add(str(field), column)
+        return self
+
+    def _add(self, path: str, array: pa.Array) -> None:
+        kind = array.type
+        self._streams[f"{path} nulls"].update(null_mask(array).data)
+        array = array.drop_null() if array.null_count else array
+        if pa.types.is_map(kind):
+            self._add(f"{path} map", array.cast(pa.list_(kind.field(0).type)))
+        elif pa.types.is_struct(kind):
+            for number, column in enumerate(array.flatten()):
+                self._add(f"{path} {number}", column)
+        elif is_sequence(kind):
+            values, offsets = unpack_lists(array)
+            self._streams[f"{path} lengths"].update(np.diff(offsets).data)
+            self._add(f"{path} items", values)
+        elif is_text(kind) or is_bytes(kind):
+            data, offsets = unpack_bytes(array)
+            self._streams[f"{path} lengths"].update(np.diff(offsets).data)
+            self._streams[path].update(data.data)
+        elif not pa.types.is_null(kind):
+            array = array.cast(pa.uint8()) if pa.types.is_boolean(kind) else array
+            width, whole = array.type.byte_width, memoryview(array.buffers()[1] or b"")
+            self._streams[path].update(whole[array.offset * width :][: len(array) * width])
+
+    def key(self) -> str:
+        return digest([(path, each.hexdigest()) for path, each in sorted(self._streams.items())])
 
 
 def mix(values: Hashes) -> Hashes:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 from shardmill import storage
 from shardmill.cache import Cache, Entry
+from shardmill.chunks import how_joined
 from shardmill.cli.recipes import recipe_of
 from shardmill.cli.terminal import ProgressLine, notes_table, print_json, table
 from shardmill.dataset.folder import INTERNAL, REJECTS, DatasetFolder
@@ -81,6 +82,7 @@ def build_summary(result: BuildResult) -> list[str]:
             f"  {result.rows_read:,} read{added} = {result.rows_written:,} written + "
             f"{result.rows_filtered:,} filtered + {result.rows_rejected:,} rejected{place}"
         )
+    lines += [f"  {how_joined(step, **rows)}" for step, rows in result.joins.items()]
     lines += [
         f"  warning: the split {name} has no rows" for name, n in result.splits.items() if not n
     ]

@@ -53,7 +53,7 @@ def _tried(plan: Plan) -> Plan:
 
 
 def findings(plan: Plan) -> dict[str, Any]:
-    sources = zip(plan.recipe.sources, plan.inputs.partitions, plan.scan.surveys, strict=True)
+    sources = zip(plan.inputs.all_sources, plan.inputs.all_partitions, plan.surveys, strict=True)
     # A size of 0 stands for one that only the fit will tell.
     types = [re.sub(r"(?<=[\[,])0(?=[\],])", "?", type_name(t)) for t in plan.output_schema().types]
     return {

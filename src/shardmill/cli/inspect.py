@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from shardmill.arrow.types import type_name
-from shardmill.chunks import how_filtered
+from shardmill.chunks import how_filtered, how_joined
 from shardmill.cli.check import describe_chain
 from shardmill.cli.terminal import brief, notes_table, print_json, table
 from shardmill.dataset.folder import DatasetFolder
@@ -70,6 +70,8 @@ def _print_summary(folder: DatasetFolder, found: Mapping[str, Any]) -> None:
             f"  {counts['read']:,} read{added} = {counts['written']:,} written{filtered}"
             f" + {counts['rejected']:,} rejected"
         )
+        for step, rows in (counts.get("joins") or {}).items():
+            print(f"  {how_joined(step, *rows)}")
     print("Features", table(_feature_line(*each) for each in found["features"].items()), sep="\n")
     if found["variants"]:
         print(

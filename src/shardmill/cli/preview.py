@@ -8,7 +8,7 @@ from typing import Any
 from shardmill.chunks import Reject
 from shardmill.cli.recipes import plan_of, refuse_costly_queries
 from shardmill.cli.terminal import brief, print_json, table
-from shardmill.errors import DataError
+from shardmill.errors import DataError, list_names
 from shardmill.pipelines.sample import SourceSample, take_sample
 from shardmill.recipe.variants import BASE
 from shardmill.transforms.feature import kinds_of
@@ -92,8 +92,13 @@ def _caveats(sample: SourceSample) -> str:
         if sample.is_everything
         else f"Statistics here come from the first {rows}."
     )
-    if sample.plan.inputs.has_dedup:
+    others = [name for name in sample.plan.inputs.keyed_steps if name != "dedup"]
+    if not others and sample.plan.inputs.keyed_steps:
         text += " A preview leaves duplicates in."
+    if others and not sample.is_everything:
+        text += f" Only those count for {list_names(others)}."
+    if "join" in others:
+        text += " A source that is too large to broadcast gives no matches here."
     if sample.plan.recipe.preprocessing_fn:
         text += " The outputs of preprocessing_fn show only in a build."
     return text

@@ -5,7 +5,7 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from shardmill import storage
@@ -25,7 +25,9 @@ def recipe_of(arguments: Namespace) -> Recipe:
 
 
 def plan_of(arguments: Namespace) -> Plan:
-    return Plan.of(Inputs.of(recipe_of(arguments)))
+    inputs = Inputs.of(recipe_of(arguments))
+    is_billed = bool(inputs.joined) and any(inputs.costs[len(inputs.partitions) :])
+    return Plan.of(replace(inputs, reads_joined=False) if is_billed else inputs)
 
 
 _BILLED_UNASKED = 10**9
@@ -33,12 +35,8 @@ _BILLED_UNASKED = 10**9
 
 
 def costs_of(plan: Plan) -> list[dict[str, Any]]:
-    sources = enumerate(zip(plan.recipe.sources, plan.inputs.costs, strict=True))
-    return [
-        {"source": f"sources.{number}.{source.name}", **asdict(cost)}
-        for number, (source, cost) in sources
-        if cost
-    ]
+    sources = zip(plan.recipe.all_sources(), plan.inputs.costs, strict=True)
+    return [{"source": ".".join(map(str, at)), **asdict(cost)} for (_, at), cost in sources if cost]
 
 
 def describe_cost(cost: Mapping[str, Any]) -> str:

@@ -12,7 +12,7 @@ from shardmill.chunks import Counts
 from shardmill.options import Record
 from shardmill.version import VERSION
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _THIS_RELEASE = f"shardmill {VERSION}"
 
 
@@ -57,7 +57,7 @@ class Receipt(Record):
     partitions: tuple[str, ...] = ()
     """A mark of each partition that it read, which changes when that does."""
     duplicates: str = ""
-    """A key of the rows that `dedup` left out."""
+    """A key of what other rows and joined sources gave its rows, as through `dedup` or `window`."""
     code: str | None = None
     """A hash of the plugins that made its rows."""
 

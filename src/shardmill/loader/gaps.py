@@ -9,6 +9,7 @@ from shardmill.errors import UsageError, list_names
 from shardmill.units import count_of
 
 _KEEP_KEYS_APART = frozenset({"cast", "cross", "hash", "label", "vocabulary"})
+_LEAVE_NO_GAPS = frozenset({"derive", "group", "join", "window"})
 _SPLIT_BY_SOURCE = "give each split its own source, or split the windows with take and skip"
 
 
@@ -73,6 +74,9 @@ def _dropped_rows(recipe: Mapping[str, Any], counts: Counts | None) -> Iterator[
         name = step if isinstance(step, str) else next(iter(step))
         # The counts leave out the steps that only some variants have.
         unknown = counts is None or bool(recipe.get("variants"))
+        is_inner = name == "join" and step[name].get("how") == "inner"
+        if name in _LEAVE_NO_GAPS and not is_inner:
+            continue
         if name == "sample" or not (counts or Counts()).filtered.get(f"{number}.{name}", unknown):
             continue
         columns = [step[name]["column"]] if name == "filter" and "column" in step[name] else []

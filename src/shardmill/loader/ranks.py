@@ -2,10 +2,8 @@
 
 import contextlib
 import errno
-import functools
 import json
 import sys
-import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.arrow.arrays import Ints
-from shardmill.arrow.hashing import Hashes, digest
+from shardmill.arrow.hashing import digest
 from shardmill.cache import Cache
 from shardmill.chunks import Chunk
 from shardmill.errors import DataError, StorageError, UsageError, list_names
@@ -28,21 +26,13 @@ from shardmill.io_connectors.source import (
     lacks_version,
     lists_alike,
 )
-from shardmill.pipelines.dedup import (
-    compare_stages,
-    dedups_in,
-    fingerprint_buckets,
-    spill_fingerprints,
-)
-from shardmill.pipelines.exchange import Spill
 from shardmill.pipelines.inputs import Inputs
-from shardmill.pipelines.job import duplicates_of
-from shardmill.pipelines.processor import Duplicates, Processor
+from shardmill.pipelines.lookups import find_lookups, keyed_in
+from shardmill.pipelines.processor import Lookups, Processor
 from shardmill.pipelines.reader import TaskReader, content_hashes
-from shardmill.pipelines.stages import Map, State, run_in_threads
 from shardmill.storage.objects import Unavailable
 from shardmill.threads import map_ahead
-from shardmill.transforms.rows.steps import RowStep, Steps
+from shardmill.transforms.rows.steps import Steps
 from shardmill.transforms.transform import FittedTransform
 
 RETRY_SECONDS = (0.2, 1, 3, 10, 30)
@@ -72,28 +62,24 @@ def check_places(
             )
 
 
-def find_duplicates(reader: "SplitReader", partitions: Sequence[Sequence[Partition]]) -> Duplicates:
-    """One pass for each `dedup`. It keeps 8 bytes for each row that is left out."""
-    tasks, state = make_tasks(partitions, 0), State()
-    with tempfile.TemporaryDirectory(prefix="shardmill-") as folder:
-        for steps in dedups_in([(*reader.processor.steps, *reader.further)]):
-            before = SplitReader(reader.reader, reader.processor.up_to(steps[:-1]))
-            read = functools.partial(_spill, before, steps[-1], fingerprint_buckets(tasks))
-            stages = [Map(read, tasks, spill=folder), *compare_stages(steps, tasks, folder)]
-            state = run_in_threads(stages, state)
-        return duplicates_of(state, range(len(tasks)))
+def with_lookups(reader: "SplitReader", inputs: Inputs) -> "SplitReader":
+    """Takes a pass for each keyed step, and keeps what that finds in a temporary folder."""
+    plain = SplitReader(reader.reader, reader.processor.up_to(()))
 
+    def read(task: Task) -> Iterator[Chunk]:
+        return (chunk for chunk, _ in plain.chunks(task))
 
-def _spill(
-    reader: "SplitReader", step: RowStep, buckets: Hashes, task: Task, state: State, spill: Spill
-) -> None:
-    chunks = replace(reader, duplicates=duplicates_of(state, [task.number])).chunks(task)
-    spill_fingerprints(reader.processor, step, (chunk for chunk, _ in chunks), buckets, spill)
+    runs, tasks = (
+        keyed_in([(*reader.processor.steps, *reader.further)]),
+        make_tasks(inputs.partitions, 0),
+    )
+    return replace(reader, lookups=find_lookups(reader.processor, runs, tasks, read, inputs.joined))
 
 
 def owners_by_content(processor: Processor, batch: pa.RecordBatch, ranks: int) -> Ints:
     """The same for a row whatever its partition and its place."""
-    hashes = content_hashes(batch.select(processor.schema.names))
+    names = (name for name in processor.schema.names if name in batch.schema.names)
+    hashes = content_hashes(batch.select(list(names)))
     return (hashes % np.uint64(ranks)).astype(np.int64)
 
 
@@ -129,7 +115,7 @@ class SplitReader:
     processor: Processor
     further: Steps = ()
     """The variant's own steps."""
-    duplicates: Duplicates = field(default_factory=dict)
+    lookups: Lookups = field(default_factory=dict)
     split: str | None = None
     share: Share = field(default_factory=Share)
 
@@ -173,10 +159,10 @@ class SplitReader:
         for done in (
             each
             for read in reads
-            for each in self.processor.select(read, self.duplicates, task.source)
+            for each in self.processor.select(read, self.lookups, task.source)
         ):
             chunk = done.inputs
-            kept = self.processor.mask(self.further, chunk.batch, self.duplicates)
+            kept = self.processor.mask(self.further, chunk.batch, self.lookups)
             if self.split is not None:
                 kept &= self.processor.in_split(self.split, task.source, chunk.batch)
             rows = np.flatnonzero(kept)
@@ -342,7 +328,7 @@ class Ranks:
 
 def check_one_fit(inputs: Inputs) -> None:
     """Ranks share a stored fit only if each finds the fingerprints that it was made from."""
-    for source, listed in zip(inputs.recipe.sources, inputs.partitions, strict=True):
+    for source, listed in zip(inputs.all_sources, inputs.all_partitions, strict=True):
         if lacks_version(source):
             again = source.partitions(inputs.recipe.base)
             if [each.fingerprint for each in again] != [each.fingerprint for each in listed]:

@@ -30,8 +30,8 @@ from shardmill.loader.ranks import (
     SplitReader,
     check_one_fit,
     check_places,
-    find_duplicates,
     tasks_of,
+    with_lookups,
 )
 from shardmill.loader.read_ahead import stop_if_abandoned
 from shardmill.loader.rows import LoadedRows, Rows
@@ -284,7 +284,7 @@ def stream(
     if world_size > 1:
         _check_one_query(inputs)
     sources_key, inputs = inputs.key, _with_served_transform(inputs)
-    is_unversioned = any(map(lacks_version, inputs.recipe.sources))
+    is_unversioned = any(map(lacks_version, inputs.all_sources))
     if world_size > 1 and is_unversioned and not inputs.frozen and inputs.is_fitted:
         check_one_fit(inputs)
     plan, transform = _fitted(inputs, variant)
@@ -295,7 +295,7 @@ def stream(
         checksums = RowChecksums(InMemory(), [""] * len(recipe.sources), minds_order=True)
         task_reader = replace(task_reader, checksums=checksums)
     reader = SplitReader(task_reader, processor, rows, split=split)
-    reader = replace(reader, duplicates=(duplicates := find_duplicates(reader, inputs.partitions)))
+    reader = with_lookups(reader, plan.inputs)
     tasks = tasks_of(reader, inputs.partitions)
     sources = [source_identity(each, with_private=True) for each in recipe.sources]
     choice = [sources, recipe.identity().get("split")], key_of((*processor.steps, *rows))
@@ -306,8 +306,8 @@ def stream(
     if world_size > 1:
         refusing = transform if recipe.bad_rows.max else None
         cache = cache_of(recipe) if recipe.output or recipe.statistics.cache else None
-        # Under dedup, a task's rows depend on those of all the others.
-        others = sources_key if duplicates else None
+        # A task's rows may depend on those of all the others.
+        others = sources_key if reader.lookups or inputs.joined else None
         reading = VERSION, request_key(plan.scan.request), str(plan.scan.schema.types)
         rule = processor.split and processor.split.options(), inputs.plugin_code
         counts = digest(reading, rule, choice, split, others, refusing and refusing.key)
@@ -320,11 +320,11 @@ def stream(
 
 def _check_one_query(inputs: Inputs) -> None:
     """Ranks find each other's result of a billed query by the source's version."""
-    for number, source in enumerate(inputs.recipe.sources):
+    for number, (source, at) in enumerate(inputs.recipe.all_sources()):
         if lacks_version(source) and (cost := inputs.costs[number]) and cost.is_query:
             raise UsageError(
-                f"stream: each rank would run and pay for the query of sources.{number}."
-                f"{source.name}. Give the source a version, the same on all ranks."
+                f"stream: each rank would run and pay for the query of "
+                f"{'.'.join(map(str, at))}. Give the source a version, the same on all ranks."
             )
 
 

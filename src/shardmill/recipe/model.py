@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any
 
 from pydantic import (
@@ -14,16 +14,16 @@ from pydantic import (
     PrivateAttr,
 )
 
-from shardmill.errors import RecipeError, TextExpected, list_names, quote
+from shardmill.errors import KeyPath, RecipeError, TextExpected, list_names, quote
 from shardmill.io_connectors.output import Output
 from shardmill.io_connectors.source import SOURCES, Source, UnversionedSource
 from shardmill.io_connectors.unbounded_source import UnboundedSource
 from shardmill.options import OneOrMore, Options, Plugin, SplitName, TypeName
 from shardmill.recipe.document import Document, apply_overrides
 from shardmill.recipe.variants import Variant
-from shardmill.secrets import Hidden
 from shardmill.transforms.feature import Features
 from shardmill.transforms.preprocessing_fn import PreprocessingFn
+from shardmill.transforms.rows.join import Join, entries_of
 from shardmill.transforms.rows.split import TRAIN, Split
 from shardmill.transforms.rows.steps import RowSteps
 
@@ -48,11 +48,6 @@ def _flag_or_path(value: object) -> object:
     if not isinstance(value, bool | str | os.PathLike):
         raise ValueError(f"expected true, false or a dataset's path, but found {quote(value)}")
     return value if isinstance(value, bool) else os.fspath(value)
-
-
-def _with_secrets(source: Source[Any]) -> dict[str, Any]:
-    hidden = {key: value for key, value in source if isinstance(value, Hidden)}
-    return {source.name: source.options() | hidden}
 
 
 def source_identity(source: Source[Any], with_private: bool = False) -> str | dict[str, Any]:
@@ -114,7 +109,7 @@ class Recipe(Options):
     columns: dict[str, TypeName] = Field({})
     """Declared types. Those of the other columns are inferred."""
     rows: RowSteps = ()
-    """Steps that choose rows, derive columns or repeat rows, before the split and the features."""
+    """Steps that choose, repeat or group rows, or add columns. They run before the split."""
     split: Split | None = None
     """Divides the rows by a stable hash, a column or their time. Without it every row is train."""
     statistics: StatisticsOptions = StatisticsOptions.model_construct()
@@ -165,7 +160,7 @@ class Recipe(Options):
         if isinstance(recipe, Recipe):
             if not overrides:
                 return recipe
-            data = recipe.options() | {"sources": list(map(_with_secrets, recipe.sources))}
+            data = recipe.spelt(Source.with_secrets)
             return cls._from_document(Document(data, base=recipe.base), overrides)
         if isinstance(recipe, Document):
             return cls._from_document(recipe, overrides or {})
@@ -222,10 +217,32 @@ class Recipe(Options):
             recipe._document = self._document.with_only("sources", places)
         return recipe
 
+    def joins(self) -> Iterator[tuple[Join, KeyPath]]:
+        """Those under its own `rows`, which variants may only repeat."""
+        steps = enumerate(self.rows)
+        return ((step, ("rows", n, step.name)) for n, step in steps if isinstance(step, Join))
+
+    def all_sources(self) -> Iterator[tuple[Source[Any], KeyPath]]:
+        """Its own and the joined ones, and where it has each."""
+        yield from ((each, ("sources", n, each.name)) for n, each in enumerate(self.sources))
+        yield from ((step.source, (*at, "source", step.source.name)) for step, at in self.joins())
+
+    def spelt(self, spell: Callable[[Source[Any]], object]) -> dict[str, Any]:
+        """`options`, with each source as `spell` gives it."""
+        options = self.options()
+        options["sources"] = list(map(spell, self.sources))
+        parts = [(options, self.rows), (options.get("statistics"), self.statistics.rows)]
+        parts += (
+            (options["variants"][name], own.rows or ()) for name, own in self.variants.items()
+        )
+        for own, steps in parts:
+            if own and steps:
+                own["rows"] = entries_of(steps, spell)
+        return options
+
     def identity(self) -> dict[str, Any]:
         """The keys that decide what a dataset holds. Recipes that agree in them are the same."""
-        options = self.options()
-        options["sources"] = list(map(source_identity, self.sources))
+        options = self.spelt(source_identity)
         options.pop("bad_rows", None)
         for key in ("path", "roll_age", "compact"):
             options.get("output", {}).pop(key, None)

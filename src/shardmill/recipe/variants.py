@@ -11,9 +11,11 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, Field
 
 from shardmill.errors import KeyPath, RecipeError, did_you_mean, list_names, quote, under
+from shardmill.io_connectors.source import Source
 from shardmill.options import Options
 from shardmill.recipe.document import set_value
 from shardmill.transforms.feature import Feature, Features
+from shardmill.transforms.rows.join import entries_of
 from shardmill.transforms.rows.steps import RowStep, RowSteps
 
 MAX_VARIANTS = 1000
@@ -101,6 +103,7 @@ def _combinations(
         return
     for labels in itertools.product(*grid.values()):
         data = whole.options()
+        data["rows"] = entries_of(whole.rows or (), Source.with_secrets)
         values = [(key, grid[key][label]) for key, label in zip(grid, labels, strict=True)]
         for key, value in sorted(values, key=_removals_last):
             with under("grid", key):

@@ -29,8 +29,9 @@ from shardmill.recipe.document import Document
 from shardmill.recipe.model import Recipe
 from shardmill.report.model import Note
 from shardmill.transforms.op import FOLD, ArrowOp
+from shardmill.transforms.rows.join import Join
 from shardmill.transforms.rows.split import TRAIN
-from shardmill.transforms.rows.steps import ROW_STEPS
+from shardmill.transforms.rows.steps import ROW_STEPS, RowStep
 from shardmill.transforms.transform import Applied, FittedTransform
 from shardmill.transforms.variants import Finisher
 
@@ -87,9 +88,10 @@ def sample_sources(
 ) -> pa.RecordBatch:
     """Rows of the split, with the fitted types. Paths start from `base`, if given."""
     _refuse_all_but_local_files(stored.get("sources", ()))
+    steps = [_built_in(entry) for entry in stored.get("rows", ())]
     # With no op and no preprocessing_fn, nothing is imported or downloaded.
     data = {key: stored[key] for key in ("sources", "rows", "split") if key in stored}
-    made = {name for entry in stored.get("rows", ()) for name in _made_by(entry)}
+    made = {name for step in steps if step and not isinstance(step, Join) for name in step.adds()}
     own = pa.schema(column for column in schema if column.name not in made)
     columns = {**stored.get("columns", {}), **dict(_declarable(own))}
     data |= {"columns": columns, "features": {name: {} for name in schema.names}}
@@ -107,10 +109,14 @@ def sample_sources(
     raise NotSampled("their files were not found. Give the recipe's folder with --sources.")
 
 
-def _made_by(entry: Any) -> tuple[str, ...]:
-    """The columns that a built-in step adds or replaces, whose types are not the sources'."""
-    is_built_in = isinstance(entry, Mapping) and next(iter(entry)) in ROW_STEPS.built_in
-    return ROW_STEPS.parse(entry).adds() if is_built_in else ()
+def _built_in(entry: Any) -> RowStep | None:
+    """The columns that such a step adds or replaces do not have the sources' types."""
+    if not (isinstance(entry, Mapping) and (name := next(iter(entry))) in ROW_STEPS.built_in):
+        return None
+    if name == Join.name:
+        # Parsing a plugin's source would import it.
+        _refuse_all_but_local_files([entry[name]["source"]])
+    return ROW_STEPS.parse(entry)
 
 
 def _refuse_all_but_local_files(entries: Any) -> None:
@@ -137,10 +143,12 @@ def _read(plan: Plan, schema: pa.Schema, split: str) -> pa.RecordBatch:
     # Small files are cheap, so more of them are read.
     count = min(len(tasks), max(_TASKS, SAMPLE_BYTES * len(tasks) // (1 + _size(tasks))), 256)
     places = np.linspace(0, len(tasks) - 1, count).round().astype(int)
+    sample, tasks = SourceSample(plan), thinned([tasks[place] for place in places])
+    sample.read_ahead([[task] for task in tasks], SAMPLE_BYTES // max(count, 1))
     parts = [
         batch.select(schema.names)
-        for task in thinned([tasks[place] for place in places])
-        for batch in _start_of(plan, task, split, SAMPLE_BYTES // count)
+        for task in tasks
+        for batch in _start_of(sample, task, split, SAMPLE_BYTES // count)
     ]
     if not (total := sum(map(len, parts))):
         raise NotSampled(f"the start of their files has no row of the split {split}.")
@@ -153,8 +161,8 @@ def _size(tasks: list[Task]) -> int:
     return sum(task.size for task in tasks)
 
 
-def _start_of(plan: Plan, task: Task, split: str, size: int) -> Iterator[pa.RecordBatch]:
-    processor, chunks = plan.processor, SourceSample(plan).read(task)
+def _start_of(sample: SourceSample, task: Task, split: str, size: int) -> Iterator[pa.RecordBatch]:
+    processor, chunks = sample.processor, sample.read(task)
     with contextlib.suppress(TypesWidened):
         for _, chunk in zip(range(_MOST_CHUNKS_A_TASK), chunks, strict=False):
             yield chunk.keep(processor.in_split(split, task.source, chunk.batch)).batch

@@ -60,7 +60,7 @@ def export(
     kinds = {name: fitted.input_schema.field(name).type for c in chains for name in c.columns}
     specs = {name: input_spec(kind) for name, kind in kinds.items()}
     derivations = fitted.archive.description.derivations
-    expressions = dict(derivations.expressions if derivations else ())
+    expressions = derivations.described if derivations else {}
     derived = {name: expressions[name] for name in kinds if name in expressions}
     module = tf.Module()
     calls = _Calls(fitted, chains, module)
@@ -87,7 +87,7 @@ def export(
         raise StorageError(f"{storage.shown(path)}: cannot write: {error.message}") from None
     if derived:
         spelt = "; ".join(f"{name} = {sql}" for name, sql in derived.items())
-        problem = "SQL cannot run in a graph, so the export takes these as inputs"
+        problem = "row steps cannot run in a graph, so the export takes these as inputs"
         warnings.warn(f"{problem}, and its caller must compute them: {spelt}", stacklevel=3)
     return pa.schema(kinds)
 

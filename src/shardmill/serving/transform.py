@@ -140,6 +140,7 @@ class Transform:
         self._processor = functools.lru_cache(_MOST_CHOICES)(
             functools.partial(Processor.serving, fitted)
         )
+        self._inputs = functools.lru_cache(_MOST_CHOICES)(self._find_inputs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (self._fitted.data, self._allow_code)
@@ -160,7 +161,11 @@ class Transform:
 
     @property
     def input_schema(self) -> pa.Schema:
-        """The columns that it can take. Those that `derive` makes of them are not among these."""
+        """The columns that it takes, from which it derives and joins any others.
+
+        One that the caller must compute, such as a result of `window`, has the name of its step in
+        its metadata, under `step`.
+        """
         return self._processor(None).schema
 
     def __call__(
@@ -175,7 +180,8 @@ class Transform:
         """Returns NumPy arrays, as one batch of the loader would have them.
 
         Args:
-          columns: A dict of lists or arrays, an Arrow table or a data frame. None is null.
+          columns: A dict of lists or arrays, an Arrow table or a data frame. None is null. A joined
+            column among them takes the place of the stored copy's.
           features: The features to make. By default all, except for labels and columns that are
             kept as they are whose inputs were not given.
           masks: As for the loader's `batch`, and so are `pad_values` and `widths`.
@@ -187,7 +193,7 @@ class Transform:
         given = column_names(columns)
         names = self._features_for(given) if features is None else self._known(features)
         refuse_user_code(self._fitted, names, self._allow_code)
-        processor = self._processor(tuple(names))
+        processor = self._processor(tuple(names), self._joined_among(given))
         chunk = Chunk.of(self._batch(columns, given, names))
         done = processor.apply(next(processor.select(chunk)).inputs if processor.steps else chunk)
         for reject in done.rejects:
@@ -200,11 +206,15 @@ class Transform:
     def _usual_layout(self) -> Layout:
         return check.layout("transform", self.schema, None, None, None)
 
-    @functools.cached_property
-    def _inputs(self) -> dict[str, dict[str, pa.DataType]]:
+    def _joined_among(self, given: Sequence[str]) -> frozenset[str]:
+        derivations = self._fitted.archive.description.derivations
+        return derivations.joined.intersection(given) if derivations else frozenset()
+
+    def _find_inputs(self, joined: frozenset[str]) -> dict[str, dict[str, pa.DataType]]:
         """By feature."""
         schemas = {
-            name: Processor.serving(self._fitted, [name]).schema for name in self._fitted.chains
+            name: Processor.serving(self._fitted, [name], joined).schema
+            for name in self._fitted.chains
         }
         return {name: kinds_of(schema) for name, schema in schemas.items()}
 
@@ -290,7 +300,7 @@ class Transform:
     ) -> pa.Schema:
         """Writes a SavedModel from raw columns to features, which plain TensorFlow loads.
 
-        SQL is no graph, so it takes a derived column as an input, and warns of that. It returns
+        Row steps are no graph, so it takes their columns as inputs, and warns of that. It returns
         the inputs that the SavedModel takes.
 
         Args:
@@ -321,11 +331,11 @@ class Transform:
         return export(self._fitted, names, outputs, layout, folder, model)
 
     def _features_for(self, given: Sequence[str]) -> list[str]:
-        present = set(given)
+        present, inputs = set(given), self._inputs(self._joined_among(given))
         return [
             name
             for name, chain in self._fitted.chains.items()
-            if present.issuperset(self._inputs[name])
+            if present.issuperset(inputs[name])
             or not (chain.is_kept or any(isinstance(step.op, Label) for step in chain.steps))
         ]
 
@@ -341,14 +351,16 @@ class Transform:
         return names
 
     def _batch(self, columns: Any, given: Sequence[str], features: Sequence[str]) -> pa.RecordBatch:
-        arrays: dict[str, pa.Array] = {}
+        arrays, inputs = dict[str, pa.Array](), self._inputs(self._joined_among(given))
         for feature in features or self.schema.names:
-            for name, kind in self._inputs[feature].items():
+            for name, kind in inputs[feature].items():
                 if name not in given:
+                    step = (self.input_schema.field(name).metadata or {}).get(b"step", b"").decode()
+                    why = step and f" It is a result of {step}, which needs more than a request."
                     raise UsageError(
                         f"the input {quote(name)} is missing, and the feature {quote(feature)} "
-                        f"needs it. The inputs given are: {list_names(given)}. Add it, or name the "
-                        "features to make with features=[...]."
+                        f"needs it.{why} The inputs given are: {list_names(given)}. Add it, or "
+                        "name the features to make with features=[...]."
                     )
                 if name not in arrays:
                     arrays[name] = to_column(name, columns[name], kind)

@@ -1,0 +1,256 @@
+"""The stages that find a `KeyedStep`'s results: one exchange by key, and one back to each task."""
+
+import collections
+import functools
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from shardmill.arrow.hashing import BatchHasher, Hashes
+from shardmill.chunks import Chunk
+from shardmill.errors import list_names
+from shardmill.io_connectors.scan import Scan, Task, TypesWidened
+from shardmill.io_connectors.source import Survey
+from shardmill.limits import BATCH_BYTES
+from shardmill.pipelines.exchange import MOST_BUCKETS, Bucket, Slice, Spill, even_starts
+from shardmill.pipelines.job import Job, TaskReport, Work, lookups_of
+from shardmill.pipelines.joined import JoinedSource
+from shardmill.pipelines.processor import Lookups, Processor
+from shardmill.pipelines.reader import ROW_BITS
+from shardmill.pipelines.stages import Exchange, Map, Reduce, Stage, State, run_in_threads
+from shardmill.pipelines.tally import Tally
+from shardmill.transforms.rows.dedup import Dedup
+from shardmill.transforms.rows.join import RepeatedKey
+from shardmill.transforms.rows.keyed import KeyedStep
+from shardmill.transforms.rows.lookup import Lookup
+from shardmill.transforms.rows.steps import Steps, key_of
+
+_SOURCE_BYTES_PER_BUCKET = 16 << 20
+_PART_BYTES = 2 * BATCH_BYTES
+_ROW = np.uint64((1 << ROW_BITS) - 1)
+
+
+def keyed_in(lists: Iterable[Steps]) -> list[Steps]:
+    """Each distinct run of steps that ends in a keyed one, after those that it depends on."""
+    runs = (own[:end] for own in lists for end, step in enumerate(own, 1) if step.is_keyed)
+    return list({key_of(steps): steps for steps in runs}.values())
+
+
+@dataclass(frozen=True)
+class _Exchange:
+    """That of the last of `steps`. The tasks of a joined source follow the recipe's own."""
+
+    processor: Processor
+    steps: Steps
+    first_ids: Hashes
+    """Of the recipe's tasks."""
+    buckets: Hashes
+    joined: JoinedSource | None
+    folder: str
+
+    @classmethod
+    def of(
+        cls,
+        processor: Processor,
+        steps: Steps,
+        tasks: Sequence[Task],
+        joined: JoinedSource | None,
+        folder: str,
+    ) -> tuple["_Exchange", list[Task]]:
+        """Also gives the tasks of its first pass."""
+        work = [*tasks, *(joined.tasks if joined else ())]
+        work = [replace(task, number=number) for number, task in enumerate(work)]
+        count = min(sum(task.size for task in work) // _SOURCE_BYTES_PER_BUCKET + 1, MOST_BUCKETS)
+        first_ids = np.array([task.first_partition << ROW_BITS for task in tasks], np.uint64)
+        return cls(processor, steps, first_ids, even_starts(count), joined, folder), work
+
+    @property
+    def step(self) -> KeyedStep:
+        step = self.steps[-1]
+        assert isinstance(step, KeyedStep)
+        return step
+
+    def is_joined(self, task: Task) -> bool:
+        return task.number >= len(self.first_ids)
+
+    def send(self, task: Task, chunks: Iterable[Chunk], spill: Spill) -> None:
+        """`chunks` have been through the steps before, or are the joined source's."""
+        batches: Iterable[pa.RecordBatch]
+        if self.joined and self.is_joined(task):
+            batches = map(self.joined.exchanged, chunks)
+        else:
+            batches = (self.processor.exchanged(self.step, task.source, each) for each in chunks)
+        keyed = ((each.drop_columns("key"), each["key"].to_numpy()) for each in batches)
+        spill.add_all_by_key(keyed, self.buckets)
+
+    def stages(self) -> list[Stage]:
+        """They follow the pass that sends, and add a lookup for each task to the state."""
+        return [
+            Exchange(self._resolve, spill=self.folder),
+            Exchange(functools.partial(_lookup_of, self.folder)),
+            Reduce(functools.partial(_with_lookups, key_of(self.steps))),
+        ]
+
+    def _resolve(self, bucket: Bucket, _: State, spill: Spill) -> None:
+        sides = list[Slice](), list[Slice]()
+        for each in bucket.slices:
+            sides[each.order[0] >= len(self.first_ids)].append(each)
+        found = self.step.resolve(*(replace(bucket, slices=side) for side in sides))
+        try:
+            spill.add_all_by_key(((each, each["id"].to_numpy()) for each in found), self.first_ids)
+        except RepeatedKey as repeat:
+            assert self.joined is not None
+            raise self.joined.repeated_key(*repeat.args) from None
+
+
+def _lookup_of(folder: str, bucket: Bucket, _: State, __: Spill) -> tuple[int, Lookup]:
+    """Sorts what was found for one task's rows."""
+    spill, hashers = (
+        Spill(folder, bucket.number),
+        collections.defaultdict[int, BatchHasher](BatchHasher),
+    )
+    try:
+        for part in (part for batch, _ids in bucket.by_key() for part in _sorted_parts(batch)):
+            ids = part["id"].to_numpy()
+            spill.add(bucket.number, part, (int(ids[0]), int(ids[-1])))
+            # A partition's key stays the same when others are added before it.
+            own = part.set_column(0, "id", pa.array(ids & _ROW))
+            numbers, starts = np.unique(ids >> np.uint64(ROW_BITS), return_index=True)
+            for number, start, stop in zip(numbers, starts, [*starts[1:], len(ids)], strict=True):
+                hashers[int(number)].add(own[start:stop])
+        keys = {number: hasher.key() for number, hasher in hashers.items()}
+        return bucket.number, Lookup(spill.finish(), keys)
+    finally:
+        spill.discard()
+
+
+def _sorted_parts(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    """A `rank` orders the matches of one row."""
+    names = [name for name in ("rank", "item", "id") if name in batch.schema.names]
+    order = np.lexsort([batch[name].to_numpy() for name in names])
+    ids, step = batch["id"].to_numpy()[order], max(_PART_BYTES * len(batch) // batch.nbytes, 1)
+    batch = batch.drop_columns(names[:-2])
+    for rows in np.split(order, np.unique(np.searchsorted(ids, ids[::step]))[1:]):
+        yield batch.take(rows)
+
+
+def _with_lookups(key: str, found: list[tuple[int, Lookup]], state: State) -> State:
+    return replace(state, lookups={**state.lookups, key: dict(found)})
+
+
+def lookup_stages(
+    job: Job, steps: Steps, tasks: Sequence[Task], sources: Mapping[int, JoinedSource]
+) -> list[Stage]:
+    """They add the lookups of the last of `steps` to the state. `sources` are by step."""
+    exchange, work = _Exchange.of(
+        job.processor, steps, tasks, sources.get(len(steps) - 1), job.spill
+    )
+    before = replace(job, processor=job.processor.up_to(steps[:-1]))
+    # The joined sources' surveys follow those of the recipe's own.
+    surveys = {number: each.scan.surveys[0] for number, each in sources.items()}
+    return [
+        job.each_task(_name_of(exchange.step), work, functools.partial(_send, before, exchange)),
+        Reduce(functools.partial(_settle, job, exchange, surveys)),
+        *exchange.stages(),
+    ]
+
+
+def _name_of(step: KeyedStep) -> str:
+    doing = "Finding duplicates" if isinstance(step, Dedup) else f"Exchanging rows for {step.name}"
+    return f"{doing} by {list_names(getattr(step, 'by', None) or ['all columns'])}"
+
+
+def _send(job: Job, exchange: _Exchange, work: Work, tally: Tally, _: State, spill: Spill) -> None:
+    chunks = job.selected(work, tally)
+    if exchange.joined and exchange.is_joined(work.task):
+        chunks = replace(job, reader=exchange.joined.reader).chunks(work.task)
+    exchange.send(work.task, chunks, spill)
+
+
+def _settle(
+    job: Job,
+    exchange: _Exchange,
+    surveys: Mapping[int, Survey],
+    reports: list[TaskReport],
+    state: State,
+) -> State:
+    errors = (report.error for report in reports[len(exchange.first_ids) :])
+    if wider := [error.surveys for error in errors if isinstance(error, TypesWidened)]:
+        assert exchange.joined is not None
+        (own,) = functools.reduce(Scan.widened, wider, exchange.joined.scan).surveys
+        others = {**surveys, len(exchange.steps) - 1: own}
+        raise TypesWidened([*job.reader.scan.surveys, *others.values()])
+    job.settle(reports)
+    return state
+
+
+class _Folder:
+    """Goes with its last user, but not with the copy that a forked process has of that."""
+
+    def __init__(self) -> None:
+        self.path = tempfile.mkdtemp(prefix="shardmill-")
+        weakref.finalize(self, _remove_own, self.path, os.getpid())
+
+
+def _remove_own(path: str, process: int) -> None:
+    if process == os.getpid():
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def find_lookups(
+    processor: Processor,
+    runs: Sequence[Steps],
+    tasks: Sequence[Task],
+    read: Callable[[Task], Iterable[Chunk]],
+    sources: Mapping[int, JoinedSource] | None = None,
+) -> Lookups:
+    """Does the same in this process, among the rows that `read` gives, in a temporary folder.
+
+    `sources` are by step. A join that has none there finds no match.
+    """
+    if not runs:
+        return {}
+    folder, state = _Folder(), State()
+    for steps in runs:
+        joined = sources.get(len(steps) - 1) if sources else None
+        exchange, work = _Exchange.of(processor, steps, tasks, joined, folder.path)
+        send = functools.partial(_send_here, exchange, read)
+        state = run_in_threads([Map(send, work, spill=folder.path), *exchange.stages()], state)
+    found = lookups_of(state, range(len(tasks)))
+    return {key: replace(lookup, owner=folder) for key, lookup in found.items()}
+
+
+def _send_here(
+    exchange: _Exchange,
+    read: Callable[[Task], Iterable[Chunk]],
+    task: Task,
+    state: State,
+    spill: Spill,
+) -> None:
+    if exchange.joined and exchange.is_joined(task):
+        exchange.send(task, exchange.joined.chunks_of_fixed_types(task), spill)
+        return
+    before, lookups = (
+        exchange.processor.up_to(exchange.steps[:-1]),
+        lookups_of(state, [task.number]),
+    )
+    selected = (done for chunk in read(task) for done in before.select(chunk, lookups))
+    exchange.send(task, (done.inputs for done in selected), spill)
+
+
+def needs_other_rows(processor: Processor) -> bool:
+    """Whether a sample needs lookups. It can leave duplicates in."""
+    return any(step.is_keyed and not isinstance(step, Dedup) for step in processor.steps)
+
+
+def lookups_among(processor: Processor, read: Sequence[tuple[Task, Sequence[Chunk]]]) -> Lookups:
+    """For a sample, whose rows then see only each other, and no source that is too large."""
+    runs = keyed_in([processor.steps]) if needs_other_rows(processor) else []
+    tasks = [task for task, _ in read]
+    return find_lookups(processor, runs, tasks, lambda task: read[task.number][1])

@@ -1,0 +1,193 @@
+"""The other side of a join, in memory and sorted by key."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from shardmill.arrow.arrays import Array, Ints, batch_from_bytes, batch_to_bytes
+from shardmill.arrow.hashing import BatchHasher
+from shardmill.arrow.types import common_type, is_number, is_text, type_name
+from shardmill.cache import Cache
+from shardmill.errors import RecipeError, StorageError, quote
+from shardmill.storage import shown
+from shardmill.transforms.rows.keyed import (
+    as_numbers,
+    bisect,
+    has_values,
+    is_moment,
+    keys_of,
+    time_unit,
+)
+from shardmill.transforms.rows.lookup import Matches
+from shardmill.transforms.sharing import shared
+
+TIME = "\0time"
+"""The column by which an as-of join goes, on both sides."""
+
+
+def key_name(number: int) -> str:
+    """Of a table's key column, which may otherwise have the name of a column that it adds."""
+    return f"\0key {number}"
+
+
+class Comparison(NamedTuple):
+    """The types in which the keys and the times of two sides are compared."""
+
+    keys: tuple[pa.DataType | None, ...]
+    time: pa.DataType | None
+
+    @classmethod
+    def of(cls, left: pa.Schema, by: Sequence[str], right: pa.Schema) -> "Comparison":
+        """Raises `RecipeError` for types whose values would never match."""
+        keys = (
+            _key_type(name, left.field(name).type, right.field(key_name(number)).type)
+            for number, name in enumerate(by)
+        )
+        times = [side.field(TIME).type for side in (left, right) if TIME in side.names]
+        return cls(tuple(keys), _time_type(*times) if times else None)
+
+    def comparable(self, keys: Sequence[pa.Array], batch: pa.RecordBatch) -> dict[str, Array]:
+        """The columns of `keys_of`, any `time`, and whether each row `can_match`."""
+        keys = [
+            column if kind is None or pa.types.is_floating(column.type) else column.cast(kind)
+            for column, kind in zip(keys, self.keys, strict=True)
+        ]
+        times = [] if self.time is None else [batch[TIME]]
+        found = {"time": as_numbers(times[0], self.time)} if times else {}
+        found["can_match"] = has_values([*keys, *times], len(batch))
+        return found | keys_of(keys, len(batch))
+
+
+def _key_type(name: str, ours: pa.DataType, theirs: pa.DataType) -> pa.DataType | None:
+    """Keys of different types match where they are spelt alike, as 5, 5.0 and "5" are."""
+    kinds = [kind for kind in (ours, theirs) if not pa.types.is_null(kind)]
+    if len(set(kinds)) < 2:
+        return None
+    if all(map(pa.types.is_integer, kinds)) and pa.uint64() not in kinds:
+        return pa.int64()
+    for is_other in (is_text, pa.types.is_floating):
+        if all(pa.types.is_integer(kind) or is_other(kind) for kind in kinds):
+            return pa.string()
+    if all(map(is_moment, kinds)) and (common := common_type(ours, theirs)):
+        return common
+    raise _unlike(f"the key {quote(name)}", ours, theirs, "by")
+
+
+def _time_type(ours: pa.DataType, theirs: pa.DataType) -> pa.DataType:
+    kinds = [kind for kind in (ours, theirs) if not pa.types.is_null(kind)]
+    zones = {kind.tz is None for kind in kinds if pa.types.is_timestamp(kind)}
+    if len(set(map(is_number, kinds))) > 1 or len(zones) > 1:
+        raise _unlike("the time", ours, theirs, "as_of")
+    return time_unit(ours, theirs)
+
+
+def _unlike(what: str, ours: pa.DataType, theirs: pa.DataType, key: str) -> RecipeError:
+    return RecipeError(
+        f"{what} is {type_name(ours)} in the rows and {type_name(theirs)} in the joined source. "
+        "Declare one type for both under columns.",
+        (key,),
+    )
+
+
+class _Index(NamedTuple):
+    order: Ints
+    """The rows that can match, by key, then by time, then as the source has them."""
+    keys: Array
+    """The distinct ones."""
+    starts: Ints
+    times: Array | None
+
+
+class JoinTable:
+    """Has the columns of `key_name`, any `TIME`, and those to add. Several threads may use it."""
+
+    def __init__(self, rows: pa.RecordBatch, is_whole: bool = True) -> None:
+        """One that is not whole has only the first rows of a source that must be exchanged."""
+        self.rows = rows
+        self.is_whole = is_whole
+        self.key = BatchHasher().add(rows).key() if is_whole else ""
+        self._stored: tuple[Cache, str] | None = None
+        self._indexes: dict[Comparison, _Index] = {}
+        self._sorted: dict[Comparison, pa.RecordBatch] = {}
+        self._lock = threading.Lock()
+
+    def share(self, cache: Cache) -> None:
+        """It then pickles as a place in the cache, and so stays out of a job's graph."""
+        entry = BatchHasher().add(self.rows).key()
+        cache.put(entry, batch_to_bytes(self.rows, "zstd"))
+        self._stored = cache, entry
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._stored:
+            return _from_cache, (*self._stored, self.is_whole)
+        return JoinTable, (self.rows, self.is_whole)
+
+    def keys_in(self, rows: pa.RecordBatch) -> list[pa.Array]:
+        """Of its own rows, or of others from its source."""
+        return [rows[name] for name in rows.schema.names if name.startswith(key_name(0)[:-1])]
+
+    def match(self, batch: pa.RecordBatch, by: Sequence[str]) -> Matches:
+        """With a `TIME`, only the last row at or before that matches."""
+        comparison = Comparison.of(batch.schema, by, self.rows.schema)
+        found = comparison.comparable([batch[name] for name in by], batch)
+        index, none = self._index(comparison), np.zeros(len(batch), np.int64)
+        if not len(index.keys):
+            return Matches(self.rows, none, none)
+        if (keys := _sortable(found, index.keys.dtype)).dtype.kind == "u":
+            found["can_match"] &= found["rest"] == 0
+        places = np.searchsorted(index.keys, keys).clip(0, len(index.keys) - 1)
+        is_there = found["can_match"] & (index.keys[places] == keys)
+        first = index.starts[places]
+        stops = np.where(is_there, index.starts[places + 1], first)
+        if index.times is not None:
+            stops = bisect(index.times, found["time"], first, stops, "right")
+            first = np.maximum(first, stops - 1)
+        return Matches(self._sorted[comparison], first, stops - first)
+
+    def first_repeat(self) -> tuple[int, int] | None:
+        """The earliest row whose key is not new, and the first row with that key."""
+        own = Comparison((None,) * len(self.keys_in(self.rows)), None)
+        index = _index_of(own.comparable(self.keys_in(self.rows), self.rows))
+        if not len(starts := index.starts[:-1][np.diff(index.starts) > 1]):
+            return None
+        start = starts[index.order[starts + 1].argmin()]
+        return int(index.order[start]), int(index.order[start + 1])
+
+    def _index(self, comparison: Comparison) -> _Index:
+        with self._lock:
+            if comparison not in self._indexes:
+                index = _index_of(comparison.comparable(self.keys_in(self.rows), self.rows))
+                self._indexes[comparison] = index
+                self._sorted[comparison] = self.rows.take(index.order)
+        return self._indexes[comparison]
+
+
+def _sortable(found: dict[str, Array], kind: Any) -> Array:
+    if np.dtype(kind).kind == "u":
+        return found["key"]
+    return np.column_stack([found["key"], found["rest"]]).view(kind)[:, 0]
+
+
+def _index_of(found: dict[str, Array]) -> _Index:
+    rows = np.flatnonzero(found["can_match"])
+    # An integer fits into the first half, and numbers are searched faster than bytes.
+    keys = _sortable(found, "S16" if found["rest"][rows].any() else np.uint64)[rows]
+    times = [found["time"][rows]] if "time" in found else []
+    keys = keys[order := np.lexsort([*times, keys])]
+    starts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))[: len(keys)]
+    sorted_times = times[0][order] if times else None
+    return _Index(rows[order], keys[starts], np.append(starts, len(keys)), sorted_times)
+
+
+def _from_cache(cache: Cache, entry: str, is_whole: bool) -> JoinTable:
+    def load() -> JoinTable:
+        if (data := cache.get(entry)) is None:
+            raise StorageError(f"{shown(cache.root)}: a joined table is gone from it. Run again.")
+        table = JoinTable(batch_from_bytes(data), is_whole)
+        table._stored = cache, entry
+        return table
+
+    return shared(f"{cache.root} {entry}", load)

@@ -1,4 +1,4 @@
-"""Two joins, a window and a shared vocabulary, against DuckDB: python -m benchmarks.recommendation"""
+"""Joins, a window and a shared vocabulary beside DuckDB: python -m benchmarks.recommendation"""
 
 import argparse
 import json

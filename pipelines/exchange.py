@@ -85,11 +85,17 @@ class Spill:
             self._slices[first:] = [replace(each, data=b"") for each in self._slices[first:]]
         return len(data)
 
-    def add_by_key(self, batch: pa.RecordBatch, keys: Hashes, starts: Hashes) -> None:
-        """Sends each row to the bucket of its key. `starts` has each bucket's least key."""
+    def add_by_key(
+        self, batch: pa.RecordBatch, keys: Hashes, starts: Hashes, sorts: bool = False
+    ) -> None:
+        """Sends each row to the bucket of its key. `starts` has each bucket's least key.
+
+        A slice's rows keep their order, unless it `sorts` them by key.
+        """
         buckets = np.searchsorted(starts, keys, "right") - 1
         # NumPy sorts 16-bit numbers in linear time.
-        order = np.argsort(buckets.astype(np.min_scalar_type(len(starts))), kind="stable")
+        by = keys if sorts else buckets.astype(np.min_scalar_type(len(starts)))
+        order = np.argsort(by, kind="stable")
         batch, ends = batch.append_column(_KEY, pa.array(keys)), np.cumsum(np.bincount(buckets))
         for bucket, rows in enumerate(np.split(order, ends[:-1])):
             if len(rows):
@@ -97,7 +103,7 @@ class Spill:
                 self.add(bucket, batch.take(rows), (int(own.min()), int(own.max())))
 
     def add_all_by_key(
-        self, batches: Iterable[tuple[pa.RecordBatch, Hashes]], starts: Hashes
+        self, batches: Iterable[tuple[pa.RecordBatch, Hashes]], starts: Hashes, sorts: bool = False
     ) -> None:
         """Gathers some first, so that the slices are not tiny."""
         waiting, size = list[tuple[pa.RecordBatch, Hashes]](), 0
@@ -107,7 +113,7 @@ class Spill:
                 size += each[0].nbytes + each[1].nbytes
             if waiting and (each is None or size > RUN_BYTES):
                 rows, keys = zip(*waiting, strict=True)
-                self.add_by_key(pa.concat_batches(rows), np.concatenate(keys), starts)
+                self.add_by_key(pa.concat_batches(rows), np.concatenate(keys), starts, sorts)
                 waiting, size = [], 0
 
     def finish(self) -> list[Slice]:
@@ -141,7 +147,14 @@ class Bucket:
         return (each.read() for each in self.slices)
 
     def by_key(self, unify: Unify = list) -> Iterator[tuple[pa.RecordBatch, Hashes]]:
-        """Gives rows that were added by key, and their keys, in parts that fit in memory.
+        """Gives each of `parts` as one batch, and its keys."""
+        for batches in self.parts():
+            whole = pa.concat_batches(unify(batches))
+            batches.clear()
+            yield _keyed(whole)
+
+    def parts(self) -> Iterator[list[pa.RecordBatch]]:
+        """Gives rows that were added by key in parts that fit in memory. The last column has keys.
 
         Each part has every row of a range of keys, in no order, and the ranges rise. A bucket that
         is too large is spilled once more, so only the rows of a single key can pass the budget.
@@ -150,7 +163,7 @@ class Bucket:
         paths = [each.path for each in self.slices if each.path]
         if self.size <= BUCKET_BYTES or low == high or not paths:
             read = map_waiting if paths and storage.is_url(paths[0]) else map
-            yield _keyed(pa.concat_batches(unify(list(read(Slice.read, self.slices)))))
+            yield list(read(Slice.read, self.slices))
             return
         spill = Spill(os.path.dirname(paths[0]), 0)
         count = min(2 * self.size // BUCKET_BYTES + 1, MOST_BUCKETS)
@@ -161,7 +174,7 @@ class Bucket:
         finally:
             spill.discard()
         for bucket in buckets_of(slices):
-            yield from bucket.by_key(unify)
+            yield from bucket.parts()
         if slices[0].path:
             storage.remove(slices[0].path)
 

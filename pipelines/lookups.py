@@ -92,7 +92,7 @@ class _Exchange:
     def stages(self) -> list[Stage]:
         """They follow the pass that sends, and add a lookup for each task to the state."""
         return [
-            Exchange(self._resolve, spill=self.folder),
+            Exchange(self._resolve, name=f"Computing {self.step.name}", spill=self.folder),
             Exchange(functools.partial(_lookup_of, self.folder)),
             Reduce(functools.partial(_with_lookups, key_of(self.steps))),
         ]
@@ -103,7 +103,8 @@ class _Exchange:
             sides[each.order[0] >= len(self.first_ids)].append(each)
         found = self.step.resolve(*(replace(bucket, slices=side) for side in sides))
         try:
-            spill.add_all_by_key(((each, each["id"].to_numpy()) for each in found), self.first_ids)
+            keyed = ((each, each["id"].to_numpy()) for each in found)
+            spill.add_all_by_key(keyed, self.first_ids, sorts=True)
         except RepeatedKey as repeat:
             assert self.joined is not None
             raise self.joined.repeated_key(*repeat.args) from None
@@ -116,7 +117,7 @@ def _lookup_of(folder: str, bucket: Bucket, _: State, __: Spill) -> tuple[int, L
         collections.defaultdict[int, BatchHasher](BatchHasher),
     )
     try:
-        for part in (part for batch, _ids in bucket.by_key() for part in _sorted_parts(batch)):
+        for part in (part for runs in bucket.parts() for part in _merged(runs)):
             ids = part["id"].to_numpy()
             spill.add(bucket.number, part, (int(ids[0]), int(ids[-1])))
             # A partition's key stays the same when others are added before it.
@@ -130,14 +131,19 @@ def _lookup_of(folder: str, bucket: Bucket, _: State, __: Spill) -> tuple[int, L
         spill.discard()
 
 
-def _sorted_parts(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
-    """A `rank` orders the matches of one row."""
-    names = [name for name in ("rank", "item", "id") if name in batch.schema.names]
-    order = np.lexsort([batch[name].to_numpy() for name in names])
-    ids, step = batch["id"].to_numpy()[order], max(_PART_BYTES * len(batch) // batch.nbytes, 1)
-    batch = batch.drop_columns(names[:-2])
-    for rows in np.split(order, np.unique(np.searchsorted(ids, ids[::step]))[1:]):
-        yield batch.take(rows)
+def _merged(runs: list[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Takes batches that are each sorted by id. A `rank` orders the matches of one row."""
+    ids = [run["id"].to_numpy() for run in runs]
+    step = max(_PART_BYTES * sum(map(len, ids)) // sum(run.nbytes for run in runs), 1)
+    cuts = np.unique(np.sort(np.concatenate(ids))[step::step])
+    bounds = [[0, *np.searchsorted(own, cuts).tolist(), len(own)] for own in ids]
+    names = [name for name in ("rank", "item", "id") if name in runs[0].schema.names]
+    for part in range(len(cuts) + 1):
+        own = [run[each[part] : each[part + 1]] for run, each in zip(runs, bounds, strict=True)]
+        if len(batch := pa.concat_batches(own)):
+            order = np.lexsort([batch[name].to_numpy() for name in names])
+            yield batch.drop_columns([*names[:-2], "key"]).take(order)
+    runs.clear()
 
 
 def _with_lookups(key: str, found: list[tuple[int, Lookup]], state: State) -> State:
@@ -151,7 +157,7 @@ def lookup_stages(
     exchange, work = _Exchange.of(
         job.processor, steps, tasks, sources.get(len(steps) - 1), job.spill
     )
-    before = replace(job, processor=job.processor.up_to(steps[:-1]))
+    before = replace(job, processor=job.processor.before(steps))
     # The joined sources' surveys follow those of the recipe's own.
     surveys = {number: each.scan.surveys[0] for number, each in sources.items()}
     return [
@@ -237,7 +243,7 @@ def _send_here(
         exchange.send(task, exchange.joined.chunks_of_fixed_types(task), spill)
         return
     before, lookups = (
-        exchange.processor.up_to(exchange.steps[:-1]),
+        exchange.processor.before(exchange.steps),
         lookups_of(state, [task.number]),
     )
     selected = (done for chunk in read(task) for done in before.select(chunk, lookups))

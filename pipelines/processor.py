@@ -83,6 +83,8 @@ class Processor:
     """Each distinct list of steps that a variant or its statistics have after the shared ones."""
     folded_split: str | None = None
     """The split whose rows get a value in the column `FOLD`, if an op takes that."""
+    skipped: frozenset[int] = frozenset()
+    """The numbers of steps that it does not run."""
     transform: FittedTransform | SharedCopy | None = None
     features: Sequence[str] | None = None
     """The ones to make, if not all."""
@@ -124,6 +126,17 @@ class Processor:
         """For a pass that runs only some steps, and so may lack the columns that follow them."""
         return replace(self, steps=steps, split=None, further_steps=(), folded_split=None)
 
+    def before(self, steps: Steps) -> "Processor":
+        """For the pass of the last of `steps`, which leaves out the joins that it does not need."""
+        needed, skipped = set((self.split and self.split.columns) or ()), set()
+        for number, step in reversed(list(enumerate(steps))):
+            is_idle = isinstance(step, Join) and step.keeps_every_row and step is not steps[-1]
+            if is_idle and needed.isdisjoint(step.adds()):
+                skipped.add(number)
+            else:
+                needed.update(step.columns() or self.added_types)
+        return replace(self.up_to(steps[:-1]), skipped=frozenset(skipped))
+
     def process(
         self, chunk: Chunk, lookups: Lookups = NO_LOOKUPS, source: int | None = None
     ) -> Iterator[Processed]:
@@ -156,6 +169,8 @@ class Processor:
         self, number: int, chunk: Chunk, lookups: Lookups, counts: list[Counts], items: "_Items"
     ) -> Iterator[Chunk]:
         """Runs the steps from one on, and adds to `counts`."""
+        while number in self.skipped:
+            number += 1
         if number == len(self.steps):
             yield chunk
             return

@@ -42,7 +42,8 @@ if __name__ == "__main__":
     ):
         duckdb.read_parquet(str(folder / path)).create_view(name)
     duckdb.sql(
-        "create table rows as from events left join users using (user_id) left join items using (item_id)"
+        "create table rows as from events "
+        "left join users using (user_id) left join items using (item_id)"
     )
     later = "row_number() over (partition by user_id order by time desc)"
     create_ids("item", f"select item_id, least({later}, 51) from rows where {TRAIN}")

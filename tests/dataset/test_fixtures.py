@@ -30,6 +30,17 @@ def test_a_stored_transform_still_gives_its_ids():
     assert served["tokens"].tolist() == [[3, 2, 1]]
 
 
+def test_a_stored_transform_of_version_2_still_joins_and_derives():
+    assert (manifest_of(HERE / "joined").format_version, problems_of(HERE / "joined")) == (2, [])
+    assert shardmill.open(HERE / "joined").to_arrow()["floors"].to_pylist() == [0, 1, 0.5]
+    served = shardmill.load_transform(HERE / "joined")({"id": [2], "before": [8], "text": ["a"]})
+    assert {name: each.tolist() for name, each in served.items()} == {
+        "size": [2],
+        "floors": [0.5],
+        "tokens": [[3]],
+    }
+
+
 def test_a_stored_copy_still_gives_its_variant():
     rows = shardmill.open(HERE / "shared", variant="letters").to_arrow()
     assert rows.to_pydict() == {"id": [0, 2], "tokens": [[3, 2, 4, 2, 3], []]}

@@ -116,3 +116,11 @@ def test_a_wrong_split_is_refused_before_the_run(split, message):
     with pytest.raises(RecipeError, match=message):
         build(DAYS, split=split)
     assert not Path("out").exists()
+
+
+def test_stream_names_a_split_that_no_row_has(folder):
+    Path("a.csv").write_text("fold\ntrain\ntest\n")
+    recipe = {"sources": [{"csv": {"path": "a.csv"}}], "split": {"column": "fold"}}
+    assert len(shardmill.stream(recipe, "test").to_arrow()) == 1
+    with pytest.raises(shardmill.UsageError, match='no split "tset"'):
+        shardmill.stream(recipe, "tset").to_arrow()

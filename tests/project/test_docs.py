@@ -59,6 +59,11 @@ def files(tmp_path_factory):
     (data := home / "data").mkdir()
     for name in ("reviews", "reviews-1", "holdout", "2024-01"):
         csv.write_csv(table, data / f"{name}.csv")
+    events = (f"{n % 9},i{n % 5},2024-0{n % 7 + 1}-{n % 28 + 1:02}\n" for n in ids)
+    (shop := home / "shop").mkdir()
+    (shop / "events.csv").write_text("user,item,seen\n" + "".join(events))
+    (shop / "users.csv").write_text("user,age\n1,30\n2,40\n")
+    (shop / "prices.csv").write_text("item,seen,price\ni1,2024-01-01,5\ni2,2024-02-01,6\n")
     (data / "holdout").mkdir()
     parquet.write_table(table, data / "holdout/a.parquet")
     (data / "reviews-1.jsonl.gz").write_bytes(

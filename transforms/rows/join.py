@@ -99,6 +99,11 @@ class Join(KeyedStep):
         return self.as_of is None and not self.many
 
     @property
+    def keeps_every_row(self) -> bool:
+        """With `as_of`, a row whose time is unreadable is bad."""
+        return self.has_unique_keys and self.how == "left"
+
+    @property
     def table(self) -> JoinTable:
         assert self._table is not None
         return self._table

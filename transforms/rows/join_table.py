@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from shardmill.arrow.arrays import Array, Ints, batch_from_bytes, batch_to_bytes
+from shardmill.arrow.arrays import Array, Ints, Mask, batch_from_bytes, batch_to_bytes
 from shardmill.arrow.hashing import BatchHasher
 from shardmill.arrow.types import common_type, is_number, is_text, type_name
 from shardmill.cache import Cache
@@ -26,6 +26,7 @@ from shardmill.transforms.sharing import shared
 
 TIME = "\0time"
 """The column by which an as-of join goes, on both sides."""
+_MOST = np.uint64(2**64 - 1)
 
 
 def key_name(number: int) -> str:
@@ -92,13 +93,41 @@ def _unlike(what: str, ours: pa.DataType, theirs: pa.DataType, key: str) -> Reci
     )
 
 
-class _Index(NamedTuple):
-    order: Ints
-    """The rows that can match, by key, then by time, then as the source has them."""
-    keys: Array
-    """The distinct ones."""
-    starts: Ints
-    times: Array | None
+class _Index:
+    """Keys are hashes, so a directory of their first bits leads almost straight to each."""
+
+    def __init__(self, found: dict[str, Array]) -> None:
+        rows = np.flatnonzero(found["can_match"])
+        by = [found[name][rows] for name in ("time", "rest", "key") if name in found]
+        self.order = rows[np.lexsort(by)]
+        """The rows that can match, by key, then by time, then as the source has them."""
+        keys, rest = found["key"][self.order], found["rest"][self.order]
+        is_new = np.append(True, (keys[1:] != keys[:-1]) | (rest[1:] != rest[:-1]))
+        starts = np.flatnonzero(is_new[: len(rows)])
+        self.starts = np.append(starts, [len(rows)] * 2)
+        """Of each distinct key's rows. A last key that has none ends every search."""
+        self.times = found["time"][self.order] if "time" in found else None
+        self._keys, self._rest = (np.append(each[starts], _MOST) for each in (keys, rest))
+        bits = len(starts).bit_length() + 1
+        self._shift = np.uint64(64 - bits)
+        firsts = np.arange(1 << bits, dtype=np.uint64) << self._shift
+        self._directory = np.searchsorted(self._keys, firsts).astype(np.int32)
+
+    def find(self, found: dict[str, Array]) -> tuple[Ints, Ints]:
+        """For each row, where its key's rows start in `order`, and where they stop."""
+        keys, rest = found["key"], found["rest"]
+        places = self._directory[keys >> self._shift]
+        rows = np.flatnonzero(~(is_there := self._has(places, keys, rest)))
+        while len(rows := rows[self._keys[places[rows]] <= keys[rows]]):
+            rows = rows[places[rows] < len(self._keys) - 1]
+            places[rows] += 1
+            is_there[rows] = self._has(places[rows], keys[rows], rest[rows])
+            rows = rows[~is_there[rows]]
+        first = self.starts[places]
+        return first, np.where(is_there & found["can_match"], self.starts[places + 1], first)
+
+    def _has(self, places: Array, keys: Array, rest: Array) -> Mask:
+        return (self._keys[places] == keys) & (self._rest[places] == rest)
 
 
 class JoinTable:
@@ -133,15 +162,7 @@ class JoinTable:
         """With a `TIME`, only the last row at or before that matches."""
         comparison = Comparison.of(batch.schema, by, self.rows.schema)
         found = comparison.comparable([batch[name] for name in by], batch)
-        index, none = self._index(comparison), np.zeros(len(batch), np.int64)
-        if not len(index.keys):
-            return Matches(self.rows, none, none)
-        if (keys := _sortable(found, index.keys.dtype)).dtype.kind == "u":
-            found["can_match"] &= found["rest"] == 0
-        places = np.searchsorted(index.keys, keys).clip(0, len(index.keys) - 1)
-        is_there = found["can_match"] & (index.keys[places] == keys)
-        first = index.starts[places]
-        stops = np.where(is_there, index.starts[places + 1], first)
+        first, stops = (index := self._index(comparison)).find(found)
         if index.times is not None:
             stops = bisect(index.times, found["time"], first, stops, "right")
             first = np.maximum(first, stops - 1)
@@ -150,7 +171,7 @@ class JoinTable:
     def first_repeat(self) -> tuple[int, int] | None:
         """The earliest row whose key is not new, and the first row with that key."""
         own = Comparison((None,) * len(self.keys_in(self.rows)), None)
-        index = _index_of(own.comparable(self.keys_in(self.rows), self.rows))
+        index = _Index(own.comparable(self.keys_in(self.rows), self.rows))
         if not len(starts := index.starts[:-1][np.diff(index.starts) > 1]):
             return None
         start = starts[index.order[starts + 1].argmin()]
@@ -159,27 +180,10 @@ class JoinTable:
     def _index(self, comparison: Comparison) -> _Index:
         with self._lock:
             if comparison not in self._indexes:
-                index = _index_of(comparison.comparable(self.keys_in(self.rows), self.rows))
+                index = _Index(comparison.comparable(self.keys_in(self.rows), self.rows))
                 self._indexes[comparison] = index
                 self._sorted[comparison] = self.rows.take(index.order)
         return self._indexes[comparison]
-
-
-def _sortable(found: dict[str, Array], kind: Any) -> Array:
-    if np.dtype(kind).kind == "u":
-        return found["key"]
-    return np.column_stack([found["key"], found["rest"]]).view(kind)[:, 0]
-
-
-def _index_of(found: dict[str, Array]) -> _Index:
-    rows = np.flatnonzero(found["can_match"])
-    # An integer fits into the first half, and numbers are searched faster than bytes.
-    keys = _sortable(found, "S16" if found["rest"][rows].any() else np.uint64)[rows]
-    times = [found["time"][rows]] if "time" in found else []
-    keys = keys[order := np.lexsort([*times, keys])]
-    starts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))[: len(keys)]
-    sorted_times = times[0][order] if times else None
-    return _Index(rows[order], keys[starts], np.append(starts, len(keys)), sorted_times)
 
 
 def _from_cache(cache: Cache, entry: str, is_whole: bool) -> JoinTable:

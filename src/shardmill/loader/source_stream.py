@@ -143,19 +143,24 @@ class Streamed(Node[Rows]):
             return (yield from earlier.blocks(state, epoch, demand))
         group, number, given, read, rejected = state[:5] if state else [0] * 5
         mark = [self.ranks.count] if self.ranks else []
-        first_reject = None
+        first_reject, is_empty = None, state is None and not self.ranks
         for piece, batch in map_ahead(self._transformed, self._pieces(epoch, group, number, given)):
             skipped = given if (piece.group, piece.number) == (group, number) else 0
             if not skipped:
                 read, rejected = read + piece.read, rejected + len(piece.chunk.rejects)
                 first_reject = first_reject or next(map(describe, piece.chunk.rejects), None)
                 self._check(first_reject, rejected)
+            is_empty &= not len(piece.chunk.batch)
             keys = derive(
                 derive(derive(epoch.of_seeds, piece.group), piece.number), np.arange(len(batch))
             )
             after = partial(_state, piece.group, piece.number, skipped, [read, rejected, *mark])
             yield Block(LoadedRows(batch.slice(skipped), keys[skipped:]), after)
         self._check(first_reject, rejected, read)
+        if is_empty and (rule := self.reader.processor.split) and rule.is_open:
+            raise UsageError(
+                f"no split {quote(self.reader.split)}: no row has that in {quote(rule.column)}."
+            )
         return [len(self.tasks), 0, 0, read, rejected, *mark]
 
     def _check(self, first_reject: str | None, rejected: int, read: int | None = None) -> None:

@@ -6,6 +6,7 @@ INSTALL := install --quiet --disable-pip-version-check --no-deps
 # `make pins UPGRADE=` keeps the versions that are pinned, and only adds and removes packages.
 UPGRADE ?= --upgrade
 COMPILE := $(BIN)/uv pip compile --quiet --no-header --no-annotate --universal --python-version 3.11 $(UPGRADE)
+FOR_TESTS := .venv/installed-dev .venv/emulators/installed .venv/transformers/installed
 
 .PHONY: install demo test quick lint bench pins
 
@@ -16,10 +17,10 @@ demo: .venv/installed
 	$(BIN)/shardmill build examples/reviews/recipe.yaml --overwrite
 	$(BIN)/python examples/reviews/train.py
 
-test: .venv/installed-dev .venv/emulators/installed
+test: $(FOR_TESTS)
 	$(BIN)/pytest --numprocesses auto --dist loadfile $(ARGS)
 
-quick: .venv/installed-dev .venv/emulators/installed
+quick: $(FOR_TESTS)
 	$(BIN)/pytest --numprocesses auto --dist loadfile -m quick $(ARGS)
 
 lint: .venv/installed-dev
@@ -35,6 +36,7 @@ pins: .venv/installed-dev
 	$(COMPILE) setup.py -o requirements.txt
 	$(COMPILE) setup.py --extra dev -c requirements.txt -o requirements-dev.txt
 	$(COMPILE) requirements-emulators.in -o requirements-emulators.txt
+	$(COMPILE) --no-deps requirements-transformers.in -o requirements-transformers.txt
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -51,4 +53,9 @@ $(BIN)/python:
 .venv/emulators/installed: requirements-emulators.txt | .venv/installed
 	$(BIN)/python -m venv --without-pip .venv/emulators
 	$(PIP) --python .venv/emulators/bin/python $(INSTALL) -r $<
+	touch $@
+
+.venv/transformers/installed: requirements-transformers.txt | .venv/installed
+	rm -rf $(@D)
+	$(PIP) $(INSTALL) --target $(@D) -r $<
 	touch $@

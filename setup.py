@@ -40,11 +40,13 @@ PROJECT = dict(  # noqa: C408
     package_data={"shardmill": ["py.typed", "report/templates/*"]},
     install_requires=[
         "apache-beam[gcp]>=2.78,<3",
+        "array-record>=0.10,<1; sys_platform == 'linux' or platform_machine == 'arm64'",
         "cachetools>=5.5,<8",
         "charset-normalizer>=3.3,<4",
         "duckdb>=2,<3",
         "google-crc32c>=1.7,<2",
         "huggingface-hub>=1,<3",
+        "isal>=1.7,<2",
         "jinja2>=3.1.6,<4",
         # Before 3.16, a model takes an extra key of a batch, such as a mask, for one of its inputs.
         "keras>=3.16,<4",
@@ -52,6 +54,8 @@ PROJECT = dict(  # noqa: C408
         "numpy>=2,<3",
         "packaging>=24",
         "pyarrow>=25,<27",
+        # It has no wheel for Linux on ARM, and installing must need no compiler.
+        "pycld2>=0.42,<1; platform_machine != 'aarch64'",
         "pydantic>=2.11,<3",
         "pyyaml>=6,<7",
         "sentencepiece>=0.2,<0.3",
@@ -59,7 +63,8 @@ PROJECT = dict(  # noqa: C408
         "tensorflow-text>=2.21,<2.22",
         "tensorflow-transform>=1.21,<1.22",
         "tfx-bsl>=1.21,<1.22",
-        "tokenizers>=1,<2",
+        # Release 1 is several times as fast, and `transformers` requires an earlier one.
+        "tokenizers>=0.22,<2",
         "xxhash>=3.5,<5",
         "zstandard>=0.23,<1",
     ],
@@ -72,11 +77,13 @@ PROJECT = dict(  # noqa: C408
         "dev": [
             "shardmill[kafka,s3,sql]",
             "build",
+            "grain",
             "hypothesis",
             "import-linter",
             "ipykernel",
             "jax",
             "jsonschema",
+            "megatron-core",
             "mypy",
             "psutil",
             "pytest",

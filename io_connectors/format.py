@@ -28,6 +28,10 @@ class ShardWriter(abc.ABC):
         That is arrays with an entry for each row, by name, and any other facts as JSON.
         """
 
+    def companion(self) -> tuple[str, bytes] | None:
+        """After `finish`: the suffix and content of a file that must lie beside the shard."""
+        return None
+
     def close(self) -> None:  # noqa: B027 - most writers hold nothing
         """Frees what it holds, whether or not it has finished."""
 

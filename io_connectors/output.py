@@ -10,11 +10,13 @@ import pyarrow as pa
 from pydantic import BeforeValidator, Field, InstanceOf, model_serializer, model_validator
 
 from shardmill.arrow.arrays import Array, Ints
-from shardmill.arrow.types import type_name
+from shardmill.arrow.conversion import convert
+from shardmill.arrow.types import element_type, is_sequence, list_depth, type_name
 from shardmill.chunks import Chunk, Fault
-from shardmill.errors import RecipeError, did_you_mean, quote, under
+from shardmill.errors import RecipeError, did_you_mean, list_names, quote, under
 from shardmill.io_connectors.format import SINKS, Sink
-from shardmill.options import Count, Options, divide_options
+from shardmill.options import Count, OneOrMore, Options, PlainValue, PositiveCount, divide_options
+from shardmill.packing import POSITIONS, SEGMENT_IDS, Mode, PackLayout, TooLong, with_labels
 from shardmill.units import ByteSize, Seconds
 
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
@@ -87,6 +89,43 @@ class Watermarks:
         return chunk.reject(faults)
 
 
+class Pack(Options):
+    """The options are those of the loader's `pack`."""
+
+    columns: OneOrMore | None = None
+    """Features that are lists, equally long in each row. By default all. No other is stored."""
+    length: Annotated[PositiveCount, Field(le=1 << 24)]
+    mode: Mode = "whole"
+    too_long: TooLong = "split"
+    pad_values: dict[str, PlainValue] = Field({})
+    window: PositiveCount | None = None
+
+    @model_validator(mode="after")
+    def _suits_its_mode(self) -> Self:
+        if self.mode == "cut" and (self.window or self.too_long != "split"):
+            raise ValueError("the mode cut has no use for window or too_long. Leave them out")
+        return self
+
+    def layout(self, schema: pa.Schema) -> PackLayout:
+        names, pads = with_labels(self.columns or schema.names, schema), {}
+        for name in names:
+            if name not in schema.names:
+                listed = f"There are: {list_names(schema.names)}.{did_you_mean(name, schema.names)}"
+                raise RecipeError(f"no feature {quote(name)}. {listed}", ("columns",))
+            if name in (SEGMENT_IDS, POSITIONS):
+                raise RecipeError(f"pack adds {quote(name)}. Give the feature another name.")
+            if not is_sequence(kind := schema.field(name).type) or list_depth(kind.value_type):
+                problem = f"{quote(name)} is {type_name(kind)}. Name lists, such as token ids."
+                raise RecipeError(problem, ("columns",))
+        for name, value in self.pad_values.items():
+            if name not in names:
+                raise RecipeError(f"{quote(name)} is not among the columns.", ("pad_values",))
+            pads[name], lost = convert(pa.array([value]), element_type(schema.field(name).type))
+            if lost.any():
+                raise RecipeError(f"{quote(value)} does not fit {quote(name)}.", ("pad_values",))
+        return PackLayout(list(map(schema.field, names)), self.length, pads)
+
+
 DEFAULT_FORMAT = "tfrecord"
 DEFAULT_SHARD_SIZE = 128 << 20
 
@@ -114,6 +153,8 @@ class Output(Options):
     """How many shards each split gets, or the named splits get, in place of a size."""
     shuffle: Count | None = None
     """A seed. Each split is then stored in a random order."""
+    pack: Pack | None = None
+    """Packs each split's rows, after any shuffle, into rows of one length."""
     roll_age: Annotated[Seconds, Field(gt=0)] = 10
     """With an unbounded source: how long a row may wait for its commit."""
     compact: bool = True
@@ -124,20 +165,31 @@ class Output(Options):
     @property
     def regroups(self) -> bool:
         """Whether rows can find their shards only once all of them are known."""
-        return self.shards is not None or self.shuffle is not None
+        return any(each is not None for each in (self.shards, self.shuffle, self.pack))
 
     @property
     def first_format(self) -> Sink:
         """What rows are written as when they arrive."""
+        if self.pack:
+            return SINKS.get("binary")()
         return self.format.uncompressed() if self.regroups else self.format
 
     def shards_of(self, split: str) -> int | None:
         return self.shards.get(split) if isinstance(self.shards, dict) else self.shards
 
+    def first_schema(self, features: pa.Schema) -> pa.Schema:
+        """Of the rows as they arrive."""
+        return pa.schema(self.pack.layout(features).columns) if self.pack else features
+
+    def stored_schema(self, features: pa.Schema) -> pa.Schema:
+        return self.pack.layout(features).schema if self.pack else features
+
     def check_schema(self, schema: pa.Schema) -> None:
+        with under("pack"):
+            stored = self.stored_schema(schema)
         with under("format"):
-            self.format.check(schema)
-            self.first_format.check(schema)
+            self.format.check(stored)
+            self.first_format.check(self.first_schema(schema))
 
     def check_splits(self, splits: Sequence[str]) -> None:
         for name in self.shards if isinstance(self.shards, dict) else ():

@@ -48,6 +48,12 @@ class Request:
     """Those of `numeric` that are also stored as they are, so `00501` has to stay text there."""
     categorical: frozenset[str] = frozenset()
     """Columns whose values become classes or tokens, so `3.1` and `3.10` must not become one."""
+    verbatim: frozenset[str] = frozenset()
+    """Columns, or paths into them, that a source of JSON gives as JSON's text.
+
+    An Arrow type would lose the order of their keys, and tell neither null from absent nor 1 from
+    1.0.
+    """
 
 
 @dataclass(frozen=True)

@@ -129,6 +129,8 @@ class Copier:
         if "format" not in options:
             options = {"format": original.format.name, **original.format.options(), **options}
         output, sources = Output(path=folder.root, **options), original.sources()
+        if output.pack:
+            raise UsageError("reshard does not pack. Use output.pack in a recipe, or the loader's.")
         output.check_splits(list(original.contents.splits))
         target = _target(folder, output.format, [original])
         output.check_schema(target.schema)

@@ -112,9 +112,10 @@ class Spill:
                 waiting.append(each)
                 size += each[0].nbytes + each[1].nbytes
             if waiting and (each is None or size > RUN_BYTES):
-                rows, keys = zip(*waiting, strict=True)
-                self.add_by_key(pa.concat_batches(rows), np.concatenate(keys), starts, sorts)
-                waiting, size = [], 0
+                rows = pa.concat_batches([batch for batch, _ in waiting])
+                keys, waiting, size = np.concatenate([own for _, own in waiting]), [], 0
+                self.add_by_key(rows, keys, starts, sorts)
+                del rows, keys
 
     def finish(self) -> list[Slice]:
         if not (self._folder and self._file):

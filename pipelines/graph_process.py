@@ -25,29 +25,35 @@ _WATCH_SECONDS = 0.1
 
 
 class GraphProcess:
-    """It starts to import at once, and serves one transform."""
+    """It serves one transform."""
 
     def __init__(self) -> None:
         # It has the vocabularies in temporary files, and may be killed at any moment.
         self._folder = tempfile.TemporaryDirectory(prefix="shardmill-")
-        paths = os.pathsep.join(map(os.path.abspath, sys.path))
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "shardmill.cli.graph_process"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=os.environ | {"PYTHONPATH": paths, "TMPDIR": self._folder.name},
-            # Ctrl-C is for the build, which then ends this.
-            start_new_session=True,
-        )
-        self._requests, self._answers = self._process.stdin, self._process.stdout
+        self._process: subprocess.Popen[bytes] | None = None
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "shardmill-graph")
         self.key: str | None = None
         """That of the transform which it has been given."""
 
+    def start(self) -> None:
+        """Lets it import ahead of time. If it cannot start, the build does its work."""
+        paths = os.pathsep.join(map(os.path.abspath, sys.path))
+        with contextlib.suppress(OSError):
+            self._process = self._process or subprocess.Popen(
+                [sys.executable, "-P", "-m", "shardmill.cli.graph_process"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                env=os.environ | {"PYTHONPATH": paths, "TMPDIR": self._folder.name},
+                # Ctrl-C is for the build, which then ends this.
+                start_new_session=True,
+            )
+
     def submit(self, draft: FittedTransform) -> None:
-        self.key = draft.key
-        self._thread.submit(_send, self._requests, draft.data)
+        self.start()
+        if self._process:
+            self.key = draft.key
+            self._thread.submit(_send, self._process.stdin, draft.data)
 
     def result(
         self, draft: FittedTransform, rows: pa.RecordBatch, monitor: "Monitor"
@@ -56,10 +62,10 @@ class GraphProcess:
 
         It gives None if it has failed. The caller then does the work, and so shows the error.
         """
-        if draft.key != self.key or self._answers is None:
+        if draft.key != self.key or not (self._process and self._process.stdout):
             return None
-        self._thread.submit(_send, self._requests, rows)
-        answer = self._thread.submit(pickle.load, self._answers)
+        self._thread.submit(_send, self._process.stdin, rows)
+        answer = self._thread.submit(pickle.load, self._process.stdout)
         while not concurrent.futures.wait([answer], _WATCH_SECONDS).done:
             monitor.check(0)
         if answer.exception():
@@ -68,9 +74,10 @@ class GraphProcess:
         return FittedTransform(data), applied
 
     def close(self) -> None:
-        self._process.kill()
+        if self._process:
+            self._process.kill()
         self._thread.shutdown()
-        with contextlib.suppress(OSError), self._process:
+        with contextlib.suppress(OSError), self._process or contextlib.nullcontext():
             pass
         self._folder.cleanup()
 

@@ -14,8 +14,10 @@ from shardmill.errors import KeyPath, RecipeError, quote, under
 from shardmill.io_connectors.files.source import FilePartition
 from shardmill.io_connectors.scan import list_partitions
 from shardmill.io_connectors.source import Cost, Partition, Request, Source
+from shardmill.io_connectors.sources.json.source import JsonSource
 from shardmill.options import Plugin
 from shardmill.pipelines.earlier_ids import earlier_ids
+from shardmill.pipelines.folds import Mark, marks_of
 from shardmill.pipelines.frozen import Frozen
 from shardmill.pipelines.joined import JoinedSource
 from shardmill.pipelines.split_history import SplitHistory
@@ -26,10 +28,13 @@ from shardmill.storage.new_file import OWN_PATH
 from shardmill.transforms.derivations import Derivations
 from shardmill.transforms.feature import Chain, Known, chains_of, load_files
 from shardmill.transforms.op import FOLD, Statistics
+from shardmill.transforms.ops.chat import json_columns, takes_conversations
 from shardmill.transforms.preprocessing_fn import LoadedFn
+from shardmill.transforms.rows.dedup import Dedup
 from shardmill.transforms.rows.derive import Derive
 from shardmill.transforms.rows.group import Group
 from shardmill.transforms.rows.join import Join
+from shardmill.transforms.rows.sourced import SourcedStep
 from shardmill.transforms.rows.split import Split
 from shardmill.transforms.rows.steps import RowStep, Steps
 from shardmill.transforms.user_code import UserCode
@@ -92,13 +97,14 @@ class Inputs:
 
     def _with_joined_sources(self) -> "Inputs":
         """Lists them, and finds out which columns each adds."""
-        joins = {n: step for n, step in enumerate(self.shared_rows) if isinstance(step, Join)}
+        joins = {n: s for n, s in enumerate(self.shared_rows) if isinstance(s, SourcedStep)}
         if not joins:
             return self
         takes_all = self.keeps_every_column or (
             self.preprocessing and not self.preprocessing.columns
         )
-        used = None if takes_all else {name for name, _ in self.named_columns()}
+        named = [name for name, _ in self.named_columns()]
+        used = None if takes_all else {*named, *(name.partition(".")[0] for name in named)}
         listed = {}
         for number, step in joins.items():
             with under("rows", number, step.name):
@@ -106,10 +112,10 @@ class Inputs:
                     partitions = step.source.partitions(self.recipe.base)
                 _refuse_own_output(self.recipe, partitions, ("source", step.source.name))
                 listed[number] = JoinedSource.of(step, partitions, used)
-        named = self.with_joined(listed)
-        return named.with_joined(
+        inputs = self.with_joined(listed)
+        return inputs.with_joined(
             {
-                n: replace(each, request=named._joined_request(each.step))
+                n: replace(each, request=inputs._joined_request(each.step))
                 for n, each in listed.items()
             }
         )
@@ -129,10 +135,11 @@ class Inputs:
         vars(changed).update(known)
         return changed
 
-    def _joined_request(self, step: Join) -> Request:
+    def _joined_request(self, step: SourcedStep) -> Request:
         """What the recipe says of a column also holds for the joined source's column behind it."""
-        assert step.columns_ is not None
-        added = dict(zip(step.adds(), dict.fromkeys(step.columns_), strict=True))
+        if not isinstance(step, Join):
+            return Request(step.source_keys, textual=frozenset(step.source_keys))
+        added = step.source_columns
         theirs = (*step.source_keys, *filter(None, [step.source_time]))
         names = {name: name for name in theirs} | dict(zip(step.columns(), theirs, strict=True))
         later = {n for each in self.shared_rows if each is not step for n in each.adds()}
@@ -205,6 +212,12 @@ class Inputs:
         return any(chain.has_folds for view in self.views.values() for chain in view.chains)
 
     @property
+    def folded(self) -> dict[Mark, str]:
+        """What the folds of the rows depend on, if there are any."""
+        given = self.recipe.sources, self.partitions, self.recipe.statistics.split
+        return dict(marks_of(*given)) if self.has_folds else {}
+
+    @property
     def goes_by_place(self) -> bool:
         """Whether some row step or op knows a row by its place in its partition."""
         return self.has_folds or any(step.goes_by_place for step, _ in self.row_steps())
@@ -250,6 +263,7 @@ class Inputs:
         chains = [chain for view in self.views.values() for chain in view.chains]
         classes = {n for chain in chains if chain.takes_categories for n in chain.from_columns}
         kept = classes | {chain.column for chain in chains if not chain.steps}
+        kept |= {name for step in steps if isinstance(step, Join) for name in step.by}
         return Request(
             declared={name: parse_type(kind) for name, kind in self.recipe.columns.items()},
             numeric=frozenset(numeric),
@@ -277,6 +291,7 @@ class Inputs:
             textual=wishes.textual - added,
             kept=wishes.kept - added,
             categorical=wishes.categorical - added,
+            verbatim=self._verbatim - added - declared.keys(),
         )
         if self.frozen:
             exploded = {n for step in steps if not isinstance(step, Derive) for n in step.adds()}
@@ -287,6 +302,24 @@ class Inputs:
             fixed = {n: t for n, t in types.items() if everything or n in used}
             return replace(request, declared=fixed | declared)
         return request
+
+    @property
+    def _verbatim(self) -> frozenset[str]:
+        """All that `chat` reads, or only the tool calls where something else needs the lists."""
+        chains = [chain for view in self.views.values() for chain in view.chains]
+        chats = [chain for chain in chains if takes_conversations(chain)]
+        others = {name for chain in chains if chain not in chats for name in chain.columns}
+        others |= _columns_of(step for step, _ in self.row_steps() if not isinstance(step, Dedup))
+        if len({isinstance(each, JsonSource) for each in self.recipe.sources if each.typed}) > 1:
+            others |= {name for chain in chats for name in chain.from_columns}
+        whole = {
+            name
+            for chain in chats
+            for name in json_columns(chain)
+            if not any(f"{other}.".startswith(f"{name}.") for other in others)
+        }
+        lists = {name for chain in chats for name in chain.from_columns} - whole
+        return frozenset(whole | {f"{name}.tool_calls" for name in lists - self.added_columns})
 
     def divide(self, number: int) -> Sequence[Partition]:
         """One source's partitions for workers. It may run a query to make them."""
@@ -310,7 +343,7 @@ class Inputs:
         for number, each in self.joined.items():
             with (
                 self.recipe.locating(),
-                under("rows", number, "join", "source", each.step.source.name),
+                under("rows", number, each.step.name, "source", each.step.source.name),
             ):
                 found.append(each.cost)
         return found

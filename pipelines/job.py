@@ -22,10 +22,12 @@ from shardmill.pipelines.stages import Map, State
 from shardmill.pipelines.surveys import SavedSurveys
 from shardmill.pipelines.tally import Tally, check_bad_rows, spread_rows
 from shardmill.recipe.model import BadRows
+from shardmill.threads import flat_map_ahead, usable_cores
 from shardmill.transforms.feature import Chain
 from shardmill.transforms.kernel import may_have_kernels
-from shardmill.transforms.op import GraphOp
 from shardmill.transforms.rows.lookup import Lookup
+
+_SMALL_TASK = 256 << 10
 
 
 class KernelsDiffer(ShardmillError):
@@ -38,6 +40,8 @@ class Work:
 
     task: Task
     lookups: Lookups
+    threads: int = 1
+    """More for a task that has more than its share of the pass, as one large gzip file does."""
 
     @property
     def lookups_key(self) -> str:
@@ -85,30 +89,40 @@ class Job:
     reading_keys: Sequence[str]
     """For each source: all but the data that decides which rows a task gives, in which split."""
     uses_kernels: bool = False
+    workers: int | None = None
 
     def each_task(
         self, name: str, tasks: Sequence[Task], function: TaskFunction, chains: Sequence[Chain] = ()
     ) -> Map:
         """A pass over the sources, which runs ops of `chains`. The next stage must `settle` it."""
         own = (each for each in chains if not (self.uses_kernels and may_have_kernels(each)))
-        ops = (step.op for chain in own if not chain.is_kept for step in chain.steps)
+        steps = (step for chain in own if not chain.is_kept for step in chain.steps)
         has_kernels = self.uses_kernels and any(map(may_have_kernels, chains))
+        size = sum(task.size for task in tasks)
         return Map(
-            functools.partial(self._attempt, function, has_kernels / max(len(tasks), 1)),
+            functools.partial(self._attempt, function, has_kernels / max(len(tasks), 1), size),
             tasks,
             name=name,
-            size=sum(task.size for task in tasks),
+            size=size,
             spill=self.spill,
-            setup=_load_tensorflow if any(isinstance(op, GraphOp) for op in ops) else None,
+            setup=_load_tensorflow if any(step.is_in_graph for step in steps) else None,
         )
 
     def _attempt(
-        self, function: TaskFunction, sample_share: float, task: Task, state: State, spill: Spill
+        self,
+        function: TaskFunction,
+        sample_share: float,
+        pass_size: int,
+        task: Task,
+        state: State,
+        spill: Spill,
     ) -> TaskReport:
         tally, monitor = Tally(self.bad_rows, sample_share=sample_share), monitor_of(self.run_id)
         result, error = None, None
+        threads = round((self.workers or usable_cores()) * task.size / max(pass_size, 1))
+        work = Work(task, lookups_of(state, [task.number]), threads * (task.size > _SMALL_TASK))
         try:
-            result = function(Work(task, lookups_of(state, [task.number])), tally, state, spill)
+            result = function(work, tally, state, spill)
         except (ShardmillError, Stopped) as caught:
             # A subclass may not unpickle.
             error = DataError(str(caught)) if isinstance(caught, DataError) else caught
@@ -129,14 +143,21 @@ class Job:
             monitor.check(task.number)
 
     def selected(
-        self, work: Work, tally: Tally, later: Sequence[Partition] = ()
+        self,
+        work: Work,
+        tally: Tally,
+        later: Sequence[Partition] = (),
+        on_found: Callable[[Sequence[tuple[str, pa.RecordBatch]]], object] = len,
     ) -> Iterator[Chunk]:
         """The rows that the shared row steps leave."""
-        for chunk in self.chunks(work.task, later):
-            for done in self.processor.select(chunk, work.lookups, work.task.source):
-                tally.add(done.counts, done.rejects)
-                tally.keep_sample(done.inputs.batch)
-                yield replace(done.inputs, rejects=())
+        select = functools.partial(
+            self.processor.select, lookups=work.lookups, source=work.task.source
+        )
+        for done in flat_map_ahead(select, self.chunks(work.task, later), work.threads):
+            tally.add(done.counts, done.rejects)
+            tally.keep_sample(done.inputs.batch)
+            on_found(done.found)
+            yield replace(done.inputs, rejects=())
 
     def settle(self, reports: Sequence[TaskReport], is_whole: bool = True) -> Tally:
         """Ends a pass: raises unless every task went well. One that `is_whole` read all rows."""

@@ -1,4 +1,4 @@
-"""The other source of a `join`: which of its columns are read, and its rows if they are few."""
+"""The source of a step such as `join`: the columns that are read, and its rows if they are few."""
 
 import functools
 from collections.abc import Collection, Iterator, Sequence
@@ -16,6 +16,7 @@ from shardmill.pipelines.reader import ROW_BITS, TaskReader
 from shardmill.transforms.rows.join import Join, with_time
 from shardmill.transforms.rows.join_table import TIME, Comparison, JoinTable, key_name
 from shardmill.transforms.rows.lookup import ID
+from shardmill.transforms.rows.sourced import SourcedStep
 
 BROADCAST_BYTES = 256 << 20
 """Up to this size in memory, each worker and the stored transform have the whole table."""
@@ -24,7 +25,7 @@ _LARGEST_TASK = 256 << 20
 
 @dataclass(frozen=True)
 class JoinedSource:
-    step: Join
+    step: SourcedStep
     """It has its table once this is `loaded`."""
     partitions: Sequence[Partition]
     offered: Sequence[str]
@@ -38,14 +39,17 @@ class JoinedSource:
 
     @classmethod
     def of(
-        cls, step: Join, partitions: Sequence[Partition], used: Collection[str] | None
+        cls, step: SourcedStep, partitions: Sequence[Partition], used: Collection[str] | None
     ) -> "JoinedSource":
         """Its step adds only the columns that are `used`. None means all."""
+        if not isinstance(step, Join):
+            return cls(step, partitions, [])
         with under("source", step.source.name):
             seen = step.source.survey(partitions, Request()).schema.names
-        offered = step.columns_ or [
-            n for n in seen if n not in (*step.source_keys, step.source_time)
-        ]
+        # Its time would clash with the rows' own, unless it has another name.
+        has_own_time = used is not None and (step.prefix or step.source_as_of)
+        left_out = (*step.source_keys, None if has_own_time else step.source_time)
+        offered = step.columns_ or [name for name in seen if name not in left_out]
         # One that the sample lacks is read, so that a wrong name does not pass.
         wanted = (n for n in offered if used is None or step.prefix + n in used or n not in seen)
         step = step.model_copy(update={"columns_": tuple(wanted)})
@@ -60,19 +64,15 @@ class JoinedSource:
             scan = Scan.from_samples([source], [self.partitions], self.request)
         except RecipeError as error:
             raise RecipeError(error.problem, ("source", *error.at[2:])) from None
-        named = {
-            "source_by" if step.source_by else "by": step.source_keys,
-            "source_as_of" if step.source_as_of else "as_of": [*filter(None, [step.source_time])],
-            "columns": step.columns_ or (),
-        }
-        for key, names in named.items():
+        for key, names in step.named_in_source().items():
             for name in (name for name in names if name not in scan.columns_seen):
                 seen = source.survey(self.partitions, Request()).schema.names
                 advice = did_you_mean(name, seen)
-                if key in ("by", "as_of"):
+                which = "joined" if isinstance(step, Join) else "other"
+                if key in ("by", "as_of", "column"):
                     advice += f" If it has another name there, give that as source_{key}."
                 raise RecipeError(
-                    f"the joined source has no column {quote(name)}. It has: "
+                    f"the {which} source has no column {quote(name)}. It has: "
                     f"{list_names(seen)}.{advice}",
                     (key,),
                 )
@@ -81,7 +81,8 @@ class JoinedSource:
     @property
     def declarable(self) -> set[str]:
         """The names under which a recipe may declare the types of its columns."""
-        step = self.step
+        if not isinstance(step := self.step, Join):
+            return set()
         return {*step.adds(), *(step.source_by or ()), *filter(None, [step.source_as_of])}
 
     @property
@@ -107,12 +108,10 @@ class JoinedSource:
             except TypesWidened as wider:
                 source = replace(source, survey=wider.surveys[0])
             else:
-                return replace(
-                    source,
-                    step=self.step.with_table(table),
-                    survey=source.scan.surveys[0],
-                    is_read=reads,
-                )
+                step = self.step.with_table(table)
+                if reads:
+                    step.check_table()
+                return replace(source, step=step, survey=source.scan.surveys[0], is_read=reads)
 
     def _table(self, tasks: Sequence[Task]) -> JoinTable:
         batches, size = [self._rows(self.reader.no_rows())], 0
@@ -126,7 +125,8 @@ class JoinedSource:
         rows = pa.concat_batches(batches)
         del batches
         table = JoinTable(rows.drop_columns(ID))
-        if self.step.has_unique_keys and (repeat := table.first_repeat()):
+        is_unique = isinstance(self.step, Join) and self.step.has_unique_keys
+        if is_unique and (repeat := table.first_repeat()):
             raise self.repeated_key(*rows[ID].take(list(repeat)).to_pylist())
         return table
 
@@ -136,16 +136,17 @@ class JoinedSource:
         batch = (chunk := with_time(chunk, step.source_time)).batch
         for reject in chunk.rejects:
             raise DataError(
-                f"{reject} {reject.fault.advice or 'Mend the row'}. No row of a joined source is "
-                "set aside, since each may belong to many."
+                f"{reject} {reject.fault.advice or 'Mend the row'}. No row of the source of "
+                f"{step.name} is set aside, since each may bear on many."
             )
         columns = {key_name(n): batch[name] for n, name in enumerate(step.source_keys)}
         columns |= {name: batch[name] for name in (TIME, ID) if name in batch.schema.names}
-        columns |= {step.prefix + name: batch[name] for name in step.columns_ or ()}
+        columns |= {ours: batch[name] for ours, name in step.source_columns.items()}
         return pa.record_batch(columns)
 
     def exchanged(self, chunk: Chunk) -> pa.RecordBatch:
         assert self.comparison is not None
+        assert isinstance(self.step, Join)
         return self.step.exchanged_other(self._rows(chunk), self.comparison)
 
     def chunks_of_fixed_types(self, task: Task) -> Iterator[Chunk]:

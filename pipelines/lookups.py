@@ -21,18 +21,22 @@ from shardmill.limits import BATCH_BYTES
 from shardmill.pipelines.exchange import MOST_BUCKETS, Bucket, Slice, Spill, even_starts
 from shardmill.pipelines.job import Job, TaskReport, Work, lookups_of
 from shardmill.pipelines.joined import JoinedSource
+from shardmill.pipelines.near_duplicates import SHINGLES, NearDuplicates
 from shardmill.pipelines.processor import Lookups, Processor
 from shardmill.pipelines.reader import ROW_BITS
 from shardmill.pipelines.stages import Exchange, Map, Reduce, Stage, State, run_in_threads
 from shardmill.pipelines.tally import Tally
-from shardmill.transforms.rows.dedup import Dedup
+from shardmill.transforms.rows.dedup import Dedup, Deduplication
 from shardmill.transforms.rows.join import RepeatedKey
 from shardmill.transforms.rows.keyed import KeyedStep
 from shardmill.transforms.rows.lookup import Lookup
-from shardmill.transforms.rows.steps import Steps, key_of
+from shardmill.transforms.rows.near_dedup import NearDedup
+from shardmill.transforms.rows.split import TRAIN
+from shardmill.transforms.rows.steps import RowStep, Steps, key_of
 
 _SOURCE_BYTES_PER_BUCKET = 16 << 20
 _PART_BYTES = 2 * BATCH_BYTES
+_BATCHES_A_PART = 16
 _ROW = np.uint64((1 << ROW_BITS) - 1)
 
 
@@ -66,7 +70,9 @@ class _Exchange:
         """Also gives the tasks of its first pass."""
         work = [*tasks, *(joined.tasks if joined else ())]
         work = [replace(task, number=number) for number, task in enumerate(work)]
-        count = min(sum(task.size for task in work) // _SOURCE_BYTES_PER_BUCKET + 1, MOST_BUCKETS)
+        # The bands of a short text are several times its size.
+        size = sum(task.size for task in work) * (4 if isinstance(steps[-1], NearDedup) else 1)
+        count = min(size // _SOURCE_BYTES_PER_BUCKET + 1, MOST_BUCKETS)
         first_ids = np.array([task.first_partition << ROW_BITS for task in tasks], np.uint64)
         return cls(processor, steps, first_ids, even_starts(count), joined, folder), work
 
@@ -76,23 +82,37 @@ class _Exchange:
         assert isinstance(step, KeyedStep)
         return step
 
+    @property
+    def _near_duplicates(self) -> NearDuplicates | None:
+        if not isinstance(step := self.steps[-1], NearDedup):
+            return None
+        return NearDuplicates(step, self.buckets, self.first_ids, self.folder)
+
     def is_joined(self, task: Task) -> bool:
         return task.number >= len(self.first_ids)
 
-    def send(self, task: Task, chunks: Iterable[Chunk], spill: Spill) -> None:
-        """`chunks` have been through the steps before, or are the joined source's."""
+    def send(self, task: Task, chunks: Iterable[Chunk], spill: Spill) -> Lookups:
+        """`chunks` have been through the steps before, or are the joined source's.
+
+        It returns what the task keeps for the later stages.
+        """
         batches: Iterable[pa.RecordBatch]
+        if near := self._near_duplicates:
+            is_train = self.processor.source_splits[task.source] in (None, TRAIN)
+            return near.send(task.number, is_train, chunks, spill)
         if self.joined and self.is_joined(task):
             batches = map(self.joined.exchanged, chunks)
         else:
             batches = (self.processor.exchanged(self.step, task.source, each) for each in chunks)
         keyed = ((each.drop_columns("key"), each["key"].to_numpy()) for each in batches)
         spill.add_all_by_key(keyed, self.buckets)
+        return {}
 
     def stages(self) -> list[Stage]:
         """They follow the pass that sends, and add a lookup for each task to the state."""
+        near, name = self._near_duplicates, f"Computing {self.steps[-1].name}"
         return [
-            Exchange(self._resolve, name=f"Computing {self.step.name}", spill=self.folder),
+            *(near.stages() if near else [Exchange(self._resolve, name=name, spill=self.folder)]),
             Exchange(functools.partial(_lookup_of, self.folder)),
             Reduce(functools.partial(_with_lookups, key_of(self.steps))),
         ]
@@ -147,7 +167,44 @@ def _merged(runs: list[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
 
 
 def _with_lookups(key: str, found: list[tuple[int, Lookup]], state: State) -> State:
-    return replace(state, lookups={**state.lookups, key: dict(found)})
+    others = {name: own for name, own in state.lookups.items() if name != SHINGLES}
+    return replace(state, lookups={**others, key: dict(found)})
+
+
+def _with_kept(kept: Sequence[Lookups], state: State) -> State:
+    """`kept` is by task."""
+    keys = dict.fromkeys(key for own in kept for key in own)
+    added = {key: {task: own[key] for task, own in enumerate(kept) if key in own} for key in keys}
+    return replace(state, lookups={**state.lookups, **added})
+
+
+class _Findings:
+    """Spills what costly steps find in a task, so that later passes need not run them again."""
+
+    def __init__(self, folder: str, task: int) -> None:
+        self._spills = collections.defaultdict[str, Spill](lambda: Spill(folder, task))
+        self._waiting = collections.defaultdict[str, list[pa.RecordBatch]](list)
+
+    def add(self, found: Sequence[tuple[str, pa.RecordBatch]]) -> None:
+        for key, batch in found:
+            waiting = self._waiting[key]
+            is_full = len(waiting) >= _BATCHES_A_PART
+            if is_full and waiting[-1]["id"][-1] != batch["id"][0]:
+                self._spill(key)
+            self._waiting[key].append(batch)
+
+    def _spill(self, key: str) -> None:
+        ids = (part := pa.concat_batches(self._waiting.pop(key)))["id"]
+        self._spills[key].add(0, part, (ids[0].as_py(), ids[-1].as_py()))
+
+    def finish(self) -> Lookups:
+        for key in list(self._waiting):
+            self._spill(key)
+        return {key: Lookup(spill.finish()) for key, spill in self._spills.items()}
+
+    def discard(self) -> None:
+        for spill in self._spills.values():
+            spill.discard()
 
 
 def lookup_stages(
@@ -161,22 +218,30 @@ def lookup_stages(
     # The joined sources' surveys follow those of the recipe's own.
     surveys = {number: each.scan.surveys[0] for number, each in sources.items()}
     return [
-        job.each_task(_name_of(exchange.step), work, functools.partial(_send, before, exchange)),
+        job.each_task(_name_of(steps[-1]), work, functools.partial(_send, before, exchange)),
         Reduce(functools.partial(_settle, job, exchange, surveys)),
         *exchange.stages(),
     ]
 
 
-def _name_of(step: KeyedStep) -> str:
+def _name_of(step: RowStep) -> str:
+    if isinstance(step, NearDedup):
+        return f"Finding near-duplicates by {list_names([step.column])}"
     doing = "Finding duplicates" if isinstance(step, Dedup) else f"Exchanging rows for {step.name}"
     return f"{doing} by {list_names(getattr(step, 'by', None) or ['all columns'])}"
 
 
-def _send(job: Job, exchange: _Exchange, work: Work, tally: Tally, _: State, spill: Spill) -> None:
-    chunks = job.selected(work, tally)
+def _send(
+    job: Job, exchange: _Exchange, work: Work, tally: Tally, _: State, spill: Spill
+) -> Lookups:
+    findings = _Findings(exchange.folder, work.task.number)
+    chunks = job.selected(work, tally, on_found=findings.add)
     if exchange.joined and exchange.is_joined(work.task):
         chunks = replace(job, reader=exchange.joined.reader).chunks(work.task)
-    exchange.send(work.task, chunks, spill)
+    try:
+        return {**exchange.send(work.task, chunks, spill), **findings.finish()}
+    finally:
+        findings.discard()
 
 
 def _settle(
@@ -193,7 +258,7 @@ def _settle(
         others = {**surveys, len(exchange.steps) - 1: own}
         raise TypesWidened([*job.reader.scan.surveys, *others.values()])
     job.settle(reports)
-    return state
+    return _with_kept([report.result for report in reports], state)
 
 
 class _Folder:
@@ -227,7 +292,8 @@ def find_lookups(
         joined = sources.get(len(steps) - 1) if sources else None
         exchange, work = _Exchange.of(processor, steps, tasks, joined, folder.path)
         send = functools.partial(_send_here, exchange, read)
-        state = run_in_threads([Map(send, work, spill=folder.path), *exchange.stages()], state)
+        sending: list[Stage] = [Map(send, work, spill=folder.path), Reduce(_with_kept)]
+        state = run_in_threads([*sending, *exchange.stages()], state)
     found = lookups_of(state, range(len(tasks)))
     return {key: replace(lookup, owner=folder) for key, lookup in found.items()}
 
@@ -238,21 +304,20 @@ def _send_here(
     task: Task,
     state: State,
     spill: Spill,
-) -> None:
+) -> Lookups:
     if exchange.joined and exchange.is_joined(task):
-        exchange.send(task, exchange.joined.chunks_of_fixed_types(task), spill)
-        return
+        return exchange.send(task, exchange.joined.chunks_of_fixed_types(task), spill)
     before, lookups = (
         exchange.processor.before(exchange.steps),
         lookups_of(state, [task.number]),
     )
     selected = (done for chunk in read(task) for done in before.select(chunk, lookups))
-    exchange.send(task, (done.inputs for done in selected), spill)
+    return exchange.send(task, (done.inputs for done in selected), spill)
 
 
 def needs_other_rows(processor: Processor) -> bool:
     """Whether a sample needs lookups. It can leave duplicates in."""
-    return any(step.is_keyed and not isinstance(step, Dedup) for step in processor.steps)
+    return any(step.is_keyed and not isinstance(step, Deduplication) for step in processor.steps)
 
 
 def lookups_among(processor: Processor, read: Sequence[tuple[Task, Sequence[Chunk]]]) -> Lookups:

@@ -1,6 +1,6 @@
 """A recipe checked against its data: the types, and the chains to run."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -18,19 +18,24 @@ from shardmill.errors import (
 )
 from shardmill.io_connectors.scan import Scan, TypesWidened
 from shardmill.io_connectors.source import Request, Survey
+from shardmill.pipelines.folds import refuse_moved_rows
 from shardmill.pipelines.inputs import Inputs, View
 from shardmill.pipelines.processor import Processor
 from shardmill.pipelines.reader import TaskReader
+from shardmill.pipelines.step_checks import (
+    check_present,
+    check_step,
+    refuse_field_of_a_result,
+    refuse_unshared_columns,
+)
 from shardmill.pipelines.unbounded import refuse_large_joins
 from shardmill.recipe.model import Recipe
 from shardmill.recipe.variants import BASE
 from shardmill.transforms.derivations import Derivations
 from shardmill.transforms.feature import Chain, Feature, chains_of, output_schema
 from shardmill.transforms.op import FOLD
-from shardmill.transforms.rows.group import Group
 from shardmill.transforms.rows.join import Join
-from shardmill.transforms.rows.steps import RowStep, key_of
-from shardmill.transforms.rows.window import Window
+from shardmill.transforms.rows.steps import key_of
 from shardmill.transforms.statistics.passes import FitPass, passes_of
 
 T = TypeVar("T")
@@ -41,7 +46,9 @@ class Plan:
     inputs: Inputs
     scan: Scan
     schema: pa.Schema
-    """The columns of the sources, and those that row steps add."""
+    """The columns that the row steps leave."""
+    step_schemas: Sequence[pa.Schema]
+    """Those after each shared step."""
     views: Mapping[str, View]
     """The recipe's own features first, then its variants."""
 
@@ -53,7 +60,7 @@ class Plan:
         """
         own = len(inputs.recipe.sources)
         with inputs.recipe.locating():
-            _refuse_unshared_columns(inputs)
+            refuse_unshared_columns(inputs)
             scan = _scan(inputs, inputs.request, surveys and surveys[:own])
             if scan.request.columns is None:
                 scan = _with_inner_fields(inputs, scan)
@@ -64,7 +71,7 @@ class Plan:
             schema = (
                 schemas[-1].append(pa.field(FOLD, pa.int64())) if inputs.has_folds else schemas[-1]
             )
-            plan = cls(inputs, scan, schema, _whole_views(inputs, schemas))
+            plan = cls(inputs, scan, schema, schemas[1:], _whole_views(inputs, schemas))
             plan._check()
         return plan
 
@@ -91,12 +98,11 @@ class Plan:
     def processor(self) -> Processor:
         """It has no transform yet."""
         selections = {name: view.rows for name, view in self.views.items()}
-        added = {name: self.schema.field(name).type for name in self.inputs.added_columns}
         further = (view.rows + self.recipe.statistics.rows for view in self.views.values())
         return replace(
             _processor(self.inputs, self.scan),
             selections=selections,
-            added_types=added,
+            step_schemas=self.step_schemas,
             folded_split=self.recipe.statistics.split if self.inputs.has_folds else None,
             further_steps=list({key_of(steps): steps for steps in further if steps}.values()),
         )
@@ -145,6 +151,7 @@ class Plan:
             chains = {name: view.chains for name, view in self.views.items()}
             rows = {name: key_of(view.rows) for name, view in self.views.items()}
             frozen.check(chains, rows, self.schema)
+            refuse_moved_rows(frozen.fit.folded or (), self.inputs.folded)
             frozen.check_derivations({name: view.derivations for name, view in self.views.items()})
         elif self.is_fitted and not (
             recipe.has_open_splits or recipe.statistics.split in recipe.split_names
@@ -167,6 +174,9 @@ class Plan:
                             )
                             raise RecipeError(f"{problem} Give the step's column another name.")
                         window.check(self.scan.schema.field(window.column).type)
+                if recipe.output.pack and len(self.inputs.views) > 1:
+                    problem = "variants share one copy of the rows, and would each pack them anew."
+                    raise RecipeError(f"{problem} Call pack in the loader instead.", ("pack",))
                 for schema in schemas:
                     recipe.output.check_schema(schema)
 
@@ -219,6 +229,11 @@ def _check_columns(inputs: Inputs, scan: Scan) -> None:
     declared = [
         (name, ("columns", name)) for name in inputs.recipe.columns if name in scan.request.declared
     ]
+    for name, at in inputs.uses():
+        refuse_field_of_a_result(inputs, name, at, seen)
+    for at in (at for name, at in declared if name in inputs.added_columns - seen):
+        problem = "a step makes this column, and only a source's has a type to declare."
+        raise RecipeError(f"{problem} Cast it in that step, as in x::float.", at)
     for name, at in [*inputs.uses(), *declared]:
         if name not in seen:
             with under(*at):
@@ -268,7 +283,7 @@ def _try_row_steps(inputs: Inputs, scan: Scan) -> list[pa.Schema]:
         if number >= shared and at[0] != "statistics" and at[-2] in range(shared):
             continue
         with under(*at):
-            _check_step(inputs, scan, step, number, chunk.batch.schema.names)
+            check_step(inputs, scan, step, number, chunk.batch.schema.names)
             if number < shared:
                 chunk = next(replace(processor, steps=(step,)).select(chunk)).inputs
                 schemas.append(pa.schema(each for each in chunk.batch.schema if each.name in names))
@@ -277,19 +292,8 @@ def _try_row_steps(inputs: Inputs, scan: Scan) -> list[pa.Schema]:
     for name, at in inputs.named_columns(with_steps=False):
         with under(*at):
             if name != FOLD:
-                _check_present(name, schemas[-1].names, inputs.shared_rows)
+                check_present(name, schemas[-1].names, inputs.shared_rows)
     return schemas
-
-
-def _refuse_unshared_columns(inputs: Inputs) -> None:
-    for step, at in inputs.row_steps():
-        is_shared = at[0] != "statistics" and at[-2] in range(len(inputs.shared_rows))
-        if (step.adds() or isinstance(step, Join)) and not is_shared:
-            raise RecipeError(
-                "a step that adds columns belongs under the recipe's own rows, and a variant with "
-                "rows of its own must start with the same steps up to that one.",
-                at,
-            )
 
 
 def _with_tables(inputs: Inputs, surveys: Sequence[Survey]) -> Inputs:
@@ -310,39 +314,9 @@ def _with_comparisons(inputs: Inputs, schemas: Sequence[pa.Schema]) -> Inputs:
     joined = {
         number: replace(each, comparison=each.step.comparison(schemas[number]))
         for number, each in inputs.joined.items()
+        if isinstance(each.step, Join)
     }
-    return inputs.with_joined(joined) if joined else inputs
-
-
-def _check_step(inputs: Inputs, scan: Scan, step: RowStep, number: int, present: list[str]) -> None:
-    """`number` is its place among the shared steps, or lies beyond them."""
-    earlier = inputs.shared_rows[:number]
-    is_grouped = any(isinstance(each, Group) for each in earlier)
-    # A source's column that the recipe does not read would still make the name ambiguous.
-    taken = {*present, *(() if is_grouped or not isinstance(step, Join) else scan.columns_seen)}
-    for name in step.adds() if number < len(inputs.shared_rows) and not step.replaces else ():
-        if name in taken:
-            advice = " Give the join a prefix, or list its columns." * isinstance(step, Join)
-            raise RecipeError(f"it adds the column {quote(name)}, which is there already.{advice}")
-    for name in step.columns() or ():
-        _check_present(name, present, earlier)
-    if is_grouped and step.columns() is None:
-        raise RecipeError("the sources' columns are gone after group. Name some with by.")
-    if isinstance(step, Window) and step.per_split and inputs.split:
-        later = {name for each in inputs.shared_rows[number:] for name in each.adds()}
-        needed = inputs.split.columns or scan.schema.names
-        for name in (name for name in needed if name in later or name not in present):
-            problem = f"the split goes by {quote(name)}, which must be made before this step."
-            raise RecipeError(problem, ("per_split",))
-
-
-def _check_present(name: str, present: Collection[str], earlier: Sequence[RowStep]) -> None:
-    if name in present:
-        return
-    if any(isinstance(step, Group) for step in earlier):
-        shown = list_names(each for each in present if not each.startswith("\0"))
-        raise RecipeError(f"no column {quote(name)} is left after group. There are: {shown}.")
-    raise RecipeError(f"the column {quote(name)} is added only by this step or a later one.")
+    return inputs.with_joined({**inputs.joined, **joined}) if joined else inputs
 
 
 def _whole_views(inputs: Inputs, schemas: Sequence[pa.Schema]) -> dict[str, View]:

@@ -20,11 +20,12 @@ from shardmill.arrow.types import type_name
 from shardmill.chunks import Chunk, Counts, Reject
 from shardmill.errors import RecipeError, list_names, quote
 from shardmill.transforms.op import FOLD
-from shardmill.transforms.rows.dedup import Dedup
+from shardmill.transforms.rows.dedup import Dedup, Deduplication
 from shardmill.transforms.rows.group import Group
 from shardmill.transforms.rows.join import Join
 from shardmill.transforms.rows.keyed import KeyedStep
 from shardmill.transforms.rows.lookup import ID, ITEM, Lookup
+from shardmill.transforms.rows.sourced import SourcedStep
 from shardmill.transforms.rows.split import TRAIN, Assignment, Split
 from shardmill.transforms.rows.steps import (
     POSITION,
@@ -56,6 +57,8 @@ class Processed:
     counts: Counts
     rows: pa.RecordBatch | None = None
     """What the transform has made of each input."""
+    found: Sequence[tuple[str, pa.RecordBatch]] = ()
+    """What costly steps have found, each with the key of its lookup."""
 
     @property
     def rejects(self) -> Sequence[Reject]:
@@ -77,8 +80,8 @@ class Processor:
     """For each source, the split that it is all in, if there is one."""
     kept_as_text: frozenset[str] = frozenset()
     """Columns of numbers that are read as text, for the sake of codes such as `00501`."""
-    added_types: Mapping[str, pa.DataType] = field(default_factory=dict)
-    """Of the columns that row steps add, as the plan has found them."""
+    step_schemas: Sequence[pa.Schema] = ()
+    """The columns after each shared step, as the plan has found them."""
     further_steps: Sequence[Steps] = ()
     """Each distinct list of steps that a variant or its statistics have after the shared ones."""
     folded_split: str | None = None
@@ -118,8 +121,8 @@ class Processor:
 
     @property
     def tables_key(self) -> str:
-        """Changes with the rows of the joins that are not keyed. Empty if there are none."""
-        keys = [step.table.key for step in self.steps if isinstance(step, Join)]
+        """Changes with the rows of the steps' sources, unless keyed. Empty if there are none."""
+        keys = [step.table.key for step in self.steps if isinstance(step, SourcedStep)]
         return digest(keys) if any(keys) else ""
 
     def up_to(self, steps: Steps) -> "Processor":
@@ -134,7 +137,7 @@ class Processor:
             if is_idle and needed.isdisjoint(step.adds()):
                 skipped.add(number)
             else:
-                needed.update(step.columns() or self.added_types)
+                needed.update(step.columns() or (name for own in steps for name in own.adds()))
         return replace(self.up_to(steps[:-1]), skipped=frozenset(skipped))
 
     def process(
@@ -157,18 +160,19 @@ class Processor:
         the number of the chunk's `source`, it also takes out the rows that have no split.
         """
         counts = [Counts(read=len(chunk.batch) + len(chunk.rejects)), *chunk.passed_over]
-        for piece in self._after_steps(
-            0, replace(chunk, passed_over=()), lookups, counts, _Items()
-        ):
+        log = _Log(counts)
+        for piece in self._after_steps(0, replace(chunk, passed_over=()), lookups, log):
             piece = self._with_a_split(source, piece, counts)
             piece = self._with_folds(source, self._without_failing_conditions(piece, lookups))
-            yield Processed(piece, Counts.total([*counts, Counts(rejected=len(piece.rejects))]))
+            total = Counts.total([*counts, Counts(rejected=len(piece.rejects))])
+            yield Processed(piece, total, found=log.found)
+            log.found = []
             counts.clear()
 
     def _after_steps(
-        self, number: int, chunk: Chunk, lookups: Lookups, counts: list[Counts], items: "_Items"
+        self, number: int, chunk: Chunk, lookups: Lookups, log: "_Log"
     ) -> Iterator[Chunk]:
-        """Runs the steps from one on, and adds to `counts`."""
+        """Runs the steps from one on."""
         while number in self.skipped:
             number += 1
         if number == len(self.steps):
@@ -176,30 +180,36 @@ class Processor:
             return
         step, steps = self.steps[number], self.steps[: number + 1]
         key, rows = f"{number}.{step.name}", len(chunk.batch)
-        lookup = lookups.get(key_of(steps), _NOTHING) if step.is_keyed else _NOTHING
+        has_lookup = step.is_keyed or (step.is_costly and lookups)
+        lookup = lookups.get(key_of(steps), _NOTHING) if has_lookup else _NOTHING
         if (pieces := step.apply(chunk, lookup)) is None:
-            chunk = replace(chunk, batch=self._with_added_columns(step, chunk.batch))
+            chunk = replace(chunk, batch=self._with_added_columns(number, chunk.batch))
             pieces = iter([Piece(chunk.keep(self._keeps(steps, chunk.batch, lookups)))])
         unaccounted, piece = rows + len(chunk.rejects), next(pieces)
-        counts.append(Counts(steps={key: (rows, 0)}))
+        log.counts.append(Counts(steps={key: (rows, 0)}))
         for following in itertools.chain(pieces, [None]):
-            given, added, matched = piece
+            given, added = piece.chunk, piece.added
             unaccounted -= len(given.batch) + len(given.rejects) - added
             own = Counts(
                 filtered={key: unaccounted} if following is None else {},
                 added={key: added} if added else None,
                 steps={key: (0, len(given.batch))},
-                joins=matched and {key: matched},
+                joins=piece.matched and {key: piece.matched},
+                rules={key: piece.rules} if piece.rules else None,
+                examples=tuple(each.model_copy(update={"step": key}) for each in piece.examples),
             )
-            counts.append(own)
-            given = items.numbered(number, given) if step.repeats else given
-            yield from self._after_steps(number + 1, given, lookups, counts, items)
+            log.counts.append(own)
+            if piece.found:
+                log.found.append((key_of(steps), piece.found))
+            given = log.numbered(number, given) if step.repeats else given
+            yield from self._after_steps(number + 1, given, lookups, log)
             piece = following or piece
 
     def exchanged(self, step: KeyedStep, source: int, chunk: Chunk) -> pa.RecordBatch:
         """What a keyed step exchanges of rows that have been through the steps before it."""
         if isinstance(step, Dedup) and step.by is None:
-            step = step.model_copy(update={"by": tuple(sorted(self.schema.names))})
+            names = (name for name in chunk.batch.schema.names if name not in (ID, ITEM, POSITION))
+            step = step.model_copy(update={"by": tuple(sorted(names))})
         if isinstance(step, Window) and step.per_split:
             splits, owners, _ = self.assign(source, chunk.batch)
             parts = [
@@ -318,8 +328,8 @@ class Processor:
             for name in names or sorted(self.schema.names)
         ]
 
-    def _with_added_columns(self, step: RowStep, batch: pa.RecordBatch) -> pa.RecordBatch:
-        if names := step.adds():
+    def _with_added_columns(self, number: int, batch: pa.RecordBatch) -> pa.RecordBatch:
+        if names := (step := self.steps[number]).adds():
             columns = step.derive(self._as_taken(step, batch))
             lengths = [len(each) if isinstance(each, pa.Array) else None for each in columns]
             if lengths != [len(batch)] * len(names):
@@ -328,7 +338,8 @@ class Processor:
                     f"of {list_names(names)}, with a value for each row."
                 )
             for name, column in zip(names, columns, strict=True):
-                planned = self.added_types.get(name, column.type)
+                schemas = self.step_schemas
+                planned = schemas[number].field(name).type if schemas else column.type
                 if column.type != planned or pa.types.is_null(planned):
                     raise RecipeError(
                         f"{type(step).__name__}.derive must return the same type for {quote(name)} "
@@ -340,7 +351,7 @@ class Processor:
 
     def _keeps(self, steps: Steps, batch: pa.RecordBatch, lookups: Lookups) -> Mask:
         """Goes by the last of the steps."""
-        if not isinstance(step := steps[-1], Dedup):
+        if not isinstance(step := steps[-1], Deduplication):
             kept = np.asarray(step.keeps(self._as_taken(step, batch)))
             if kept.shape != (len(batch),) or (kept.size and kept.dtype != bool):
                 raise RecipeError(
@@ -357,14 +368,17 @@ class Processor:
         return batch
 
 
-class _Items:
-    """Numbers the rows that steps make of one source row, through all pieces of its chunk."""
+class _Log:
+    """What the steps have done, through all pieces of one chunk."""
 
-    def __init__(self) -> None:
+    def __init__(self, counts: list[Counts]) -> None:
+        self.counts = counts
+        self.found: list[tuple[str, pa.RecordBatch]] = []
         self._last: dict[int, tuple[int, int]] = {}
         """By step, the id of the last row that it gave, and how many had that."""
 
     def numbered(self, step: int, chunk: Chunk) -> Chunk:
+        """Numbers the rows that a step has made of one source row."""
         if ID not in chunk.batch.schema.names:
             return chunk
         ids, (last, count) = chunk.batch[ID].to_numpy(), self._last.get(step, (0, 0))

@@ -6,7 +6,7 @@ For a shuffle, each row goes through an exchange by the position that the seed g
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,7 +21,7 @@ from shardmill.dataset.folder import INDEXES, SPILL, DatasetFolder
 from shardmill.dataset.index import extent_names
 from shardmill.dataset.manifest import Receipt, Shard
 from shardmill.dataset.reader import StoredSplit
-from shardmill.dataset.shards import ShardSeries, encoded_rows
+from shardmill.dataset.shards import Encoded, ShardSeries, encoded_rows
 from shardmill.dataset.staged import (
     has_files_of,
     save_receipt,
@@ -30,11 +30,12 @@ from shardmill.dataset.staged import (
 )
 from shardmill.dataset.writer import DatasetWriter
 from shardmill.io_connectors.format import Sink
-from shardmill.io_connectors.output import DEFAULT_SHARD_SIZE, Output
+from shardmill.io_connectors.output import DEFAULT_SHARD_SIZE, Output, Pack
 from shardmill.limits import BATCH_BYTES
 from shardmill.permutation import unpermute
 from shardmill.pipelines import exchange
 from shardmill.pipelines.exchange import MOST_BUCKETS, Bucket, Spill
+from shardmill.pipelines.packer import Packer
 from shardmill.pipelines.stages import Exchange, Map, Stage, State
 from shardmill.version import VERSION
 
@@ -47,8 +48,6 @@ _FILL = 0.95
 _NO_LIMIT = 1 << 62
 _KEY_BYTES = 8
 _POSITION_BITS = 48
-
-_Encoded = tuple[pa.RecordBatch, Mapping[str, Ints]]
 
 
 @dataclass(frozen=True)
@@ -95,16 +94,24 @@ class Regrouping:
     sink: Sink
     sources: Sequence[SplitRows]
     pieces: Sequence[Piece]
+    pack: Pack | None = None
 
     @classmethod
-    def of(cls, sink: Sink, sources: Sequence[SplitRows], pieces: Sequence[Piece]) -> "Regrouping":
+    def of(
+        cls,
+        sink: Sink,
+        sources: Sequence[SplitRows],
+        pieces: Sequence[Piece],
+        pack: Pack | None = None,
+    ) -> "Regrouping":
         """Numbers and names the pieces."""
-        keys, named = [digest(VERSION, sink.as_entry(), source.key) for source in sources], []
+        how = VERSION, sink.as_entry(), pack and pack.options()
+        keys, named = [digest(how, source.key) for source in sources], []
         for number, piece in enumerate(pieces):
             stem = f"{number:05d}-{len(pieces):05d}"
             key = digest(keys[piece.source], piece.start, piece.stop, piece.shard_size, stem)
             named.append(replace(piece, number=number, stem=stem, key=key))
-        return cls(sink, sources, named)
+        return cls(sink, sources, named, pack)
 
     @classmethod
     def into(
@@ -118,29 +125,37 @@ class Regrouping:
             if len(source.rows)
             for piece in _even_pieces(folder, output, source, number)
         ]
-        return cls.of(output.format, sources, pieces)
+        return cls.of(output.format, sources, pieces, output.pack)
 
-    def write(self, piece: Piece, rows: Iterable[_Encoded] | None = None) -> Written:
+    @property
+    def carrier(self) -> Sink:
+        """The format in whose encoded form the rows travel."""
+        return self.sources[0].rows.sink if self.pack else self.sink
+
+    def write(self, piece: Piece, rows: Iterable[Encoded] | None = None) -> Written:
         """Writes nothing if an earlier run has finished the piece. `rows` come from a shuffle."""
         receipt = saved_receipt(piece.folder, piece.key)
         if not (receipt and has_files_of(piece.folder, receipt)):
             source, count = self.sources[piece.source], piece.stop - piece.start
             own = self.read(piece.source, range(piece.start, piece.stop), piece.row_bytes)
-            shards = self._copy(source, piece) or self._rewrite(source, piece, rows or own)
-            receipt = Receipt(
-                key=piece.key, shards=shards, counts=Counts(read=count, written=count)
-            )
+            rows, schema = rows or own, source.rows.schema
+            if packer := self.pack and Packer(self.pack, source.rows):
+                rows, schema = packer.packed(rows, self.sink), packer.layout.schema
+            shards = self._copy(source, piece) or self._rewrite(source.split, schema, piece, rows)
+            counts = packer.counts if packer else Counts(read=count, written=count)
+            receipt = Receipt(key=piece.key, shards=shards, counts=counts)
             save_receipt(piece.folder, receipt)
         return piece, receipt
 
-    def read(self, source: int, rows: range, row_bytes: float) -> Iterator[_Encoded]:
+    def read(self, source: int, rows: range, row_bytes: float) -> Iterator[Encoded]:
         step = _window_rows(row_bytes)
         for start in rows[::step]:
             numbers = np.arange(start, min(start + step, rows.stop))
-            yield encoded_rows(self.sources[source].rows, numbers, self.sink)
+            yield encoded_rows(self.sources[source].rows, numbers, self.carrier)
 
     def _copy(self, source: SplitRows, piece: Piece) -> tuple[Shard, ...]:
-        if piece.whole_shard is None:
+        # A companion's name depends on both files.
+        if piece.whole_shard is None or source.rows.shards[piece.whole_shard].companion:
             return ()
         shard, origin = source.rows.shards[piece.whole_shard], source.rows.folder
         stem, suffix = f"{piece.stem}-000", self.sink.file_suffix()
@@ -149,9 +164,9 @@ class Regrouping:
         return (shard.model_copy(update={"data": data, "index": index}),)
 
     def _rewrite(
-        self, source: SplitRows, piece: Piece, rows: Iterable[_Encoded]
+        self, split: str, schema: pa.Schema, piece: Piece, rows: Iterable[Encoded]
     ) -> tuple[Shard, ...]:
-        given = source.split, piece.stem, self.sink, source.rows.schema, piece.shard_size
+        given = split, piece.stem, self.sink, schema, piece.shard_size
         series = ShardSeries(piece.folder, *given)
         try:
             for encoded, extents in rows:
@@ -246,7 +261,7 @@ def _spill_run(run: _Run, state: State, spill: Spill) -> None:
     positions = plan.sources[run.source].positions(np.arange(run.rows.start, run.rows.stop))
     starts = np.array([_key(own[0].source, own[0].start) for own in _buckets(plan)], np.uint64)
     keys = _key(run.source, positions).astype(np.uint64)
-    spill.add_by_key(pa.concat_batches(plan.sink.alike(batches)), keys, starts)
+    spill.add_by_key(pa.concat_batches(plan.carrier.alike(batches)), keys, starts)
 
 
 def _write_bucket(bucket: Bucket, state: State, _: Spill) -> list[Written]:
@@ -258,11 +273,11 @@ def _write_bucket(bucket: Bucket, state: State, _: Spill) -> list[Written]:
 
 def _in_order(
     plan: Regrouping, pieces: Sequence[Piece], bucket: Bucket
-) -> Iterator[tuple[int, _Encoded]]:
+) -> Iterator[tuple[int, Encoded]]:
     """A few of a bucket's rows at a time, each time with the position of their piece."""
     names = extent_names(plan.sources[0].rows.schema)
     starts = np.array([_key(piece.source, piece.start) for piece in pieces], np.uint64)
-    for batch, keys in bucket.by_key(plan.sink.alike):
+    for batch, keys in bucket.by_key(plan.carrier.alike):
         order, width = np.argsort(keys), batch.num_columns - len(names)
         for number, rows in enumerate(np.split(order, np.searchsorted(keys[order], starts[1:]))):
             step = _window_rows(pieces[number].row_bytes)
@@ -296,7 +311,11 @@ def even_ranges(rows: int, count: int) -> list[range]:
 def _even_pieces(
     folder: DatasetFolder, output: Output, source: SplitRows, number: int
 ) -> list[Piece]:
-    rows, size = len(source.rows), _sampled_row_bytes(output.format, source.rows)
+    rows = len(source.rows)
+    if output.pack:
+        size = Packer(output.pack, source.rows).bytes_a_document(output.format)
+    else:
+        size = _sampled_row_bytes(output.format, source.rows)
     count, limit = output.shards_of(source.split), _NO_LIMIT
     if count is None:
         limit = output.shard_size
@@ -319,5 +338,7 @@ def _sampled_row_bytes(sink: Sink, stored: StoredSplit) -> float:
 def without_shards(receipt: Receipt) -> Receipt:
     """The rest of a receipt whose rows are counted by the pieces that have copied them."""
     counts = receipt.counts
-    rest = counts.model_copy(update={"read": counts.read - counts.written, "written": 0})
+    rest = counts.model_copy(
+        update={"read": counts.read - counts.written, "written": 0, "packed": None}
+    )
     return Receipt(rejects=receipt.rejects, counts=rest)

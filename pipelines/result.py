@@ -23,6 +23,10 @@ class BuildResult:
     """The further rows that a step such as `explode` has made."""
     joins: dict[str, dict[str, int]] = field(default_factory=dict)
     """For each join, such as `0.join`, how many rows were `matched` and `unmatched`."""
+    rules: dict[str, dict[str, int]] = field(default_factory=dict)
+    """For each step that has rules, such as `1.quality`, how many rows each rule dropped."""
+    rows_packed: int | None = None
+    """With `output.pack`, the rows that the written ones were packed into."""
     rows_scanned: int = 0
     """The source rows that this run read, in all its passes."""
     splits: dict[str, int] = field(default_factory=dict)
@@ -72,6 +76,8 @@ class BuildResult:
                 step: {"matched": matched, "unmatched": unmatched}
                 for step, (matched, unmatched) in (counts.joins or {}).items()
             },
+            rules=counts.rules or {},
+            rows_packed=counts.packed,
             rows_filtered=sum(counts.filtered.values()),
             rows_rejected=counts.rejected,
             rows_scanned=rows_scanned,

@@ -105,7 +105,7 @@ class SourceSample:
             return
         rejects = self._refused(plan.inputs.loaded, (chunk for _, chunk in self.chunks))
         self._check_bad_rows(rejects)
-        if plan.inputs.frozen or "dedup" in plan.inputs.keyed_steps:
+        if plan.inputs.frozen or {"dedup", "near_dedup"} & set(plan.inputs.keyed_steps):
             return
         if self.is_everything and not (len(self.table()) - len(rejects)):
             raise DataError(

@@ -17,6 +17,7 @@ from shardmill.dataset.staged import stage
 from shardmill.errors import ShardmillError, quote
 from shardmill.io_connectors.format import Sink
 from shardmill.io_connectors.scan import Task
+from shardmill.pipelines.folds import Mark
 from shardmill.pipelines.inputs import View
 from shardmill.pipelines.job import Job, KernelsDiffer
 from shardmill.pipelines.lookups import lookups_among
@@ -41,6 +42,7 @@ class Saver:
     target: Target
     views: Mapping[str, View]
     tasks: Sequence[Task]
+    folded: tuple[Mark, ...] | None
 
     def draft_stage(self) -> Stage:
         """Puts a fit in the state, whose files are staged."""
@@ -60,7 +62,8 @@ class Saver:
     def _draft(self, _: object, state: State) -> State:
         target = self.target
         given = target.output.format, self.views, state.schema, state.known, self._first_rows
-        fit = stage_drafts(target.folder, *given).model_copy(update={"inputs_key": target.fit_key})
+        made_of = {"inputs_key": target.fit_key, "folded": self.folded}
+        fit = stage_drafts(target.folder, *given).model_copy(update=made_of)
         # The transform holds the statistics, and the state goes to every worker.
         return replace(state, known={}, fit=fit)
 

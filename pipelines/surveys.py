@@ -15,7 +15,7 @@ from shardmill.version import VERSION
 
 def request_key(request: Request) -> str:
     declared = sorted((name, str(kind)) for name, kind in request.declared.items())
-    hints = request.numeric, request.textual, request.kept, request.categorical
+    hints = request.numeric, request.textual, request.kept, request.categorical, request.verbatim
     return digest(request.columns, declared, list(map(sorted, hints)))
 
 

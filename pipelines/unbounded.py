@@ -43,6 +43,11 @@ def check_unbounded(recipe: Recipe) -> None:
             "in names: {train: train, test: test}.",
             ("split", "column"),
         )
+    if recipe.output and recipe.output.pack:
+        raise RecipeError(
+            "this needs all rows, and an unbounded source never ends. Call pack in the loader.",
+            ("output", "pack"),
+        )
     if recipe.output and recipe.output.regroups:
         raise RecipeError(
             "this needs all rows, and an unbounded source never ends. Leave it out, and run "

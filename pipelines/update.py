@@ -1,6 +1,5 @@
 """One run of `build` or `fit`: decides what is left to do, and runs the job that does it."""
 
-import contextlib
 import functools
 import os
 import secrets
@@ -117,8 +116,10 @@ class Update:
             and self._uses_kernels
             and not (settings.beam_args or "tensorflow" in sys.modules)
         ):
-            with contextlib.suppress(OSError):
-                self._graph_process = GraphProcess()
+            self._graph_process = GraphProcess()
+            # An exchange needs the memory that TensorFlow would take while it waited.
+            if not inputs.keyed_steps:
+                self._graph_process.start()
         self.plan()
 
     def close(self) -> None:
@@ -221,7 +222,9 @@ class Update:
         frozen, variant = self._inputs.frozen, self._settings.variant
         if frozen is None or variant is None:
             return frozen.fit if frozen else None
-        return frozen.fit.variants[variant].model_copy(update={"placement": None})
+        return frozen.fit.variants[variant].model_copy(
+            update={"placement": None, "folded": frozen.fit.folded}
+        )
 
     def _attempt(self, earlier: Manifest | None, plan: Plan) -> None:
         if plan is not self._plan:
@@ -286,7 +289,8 @@ class Update:
         stages: list[Stage] = []
         for steps in keyed_in((*job.processor.steps, *each) for each in selections):
             stages += lookup_stages(job, steps, tasks, plan.inputs.joined)
-        saver, kinds = Saver(job, target, plan.views, tasks), kinds_of(plan.schema)
+        folded = tuple(plan.inputs.folded) or None
+        saver, kinds = Saver(job, target, plan.views, tasks, folded), kinds_of(plan.schema)
         if fits:
             stages += [*fit_stages(job, plan, recalled or tasks), saver.draft_stage()]
         if job.uses_kernels and _is_for_kernels(
@@ -317,6 +321,7 @@ class Update:
             # Nothing that kernels have left may be used once they have proved wrong.
             reading_keys=keys if self._uses_kernels else [f"{key} graph" for key in keys],
             uses_kernels=self._uses_kernels,
+            workers=self._settings.workers,
         )
 
     def _target(self, earlier: Manifest | None) -> Target:

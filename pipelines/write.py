@@ -5,15 +5,16 @@ The commit is a stage too, so the launcher may go away.
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from shardmill import storage
 from shardmill.arrow.hashing import digest
-from shardmill.chunks import Counts, how_filtered
+from shardmill.chunks import Chunk, Counts, how_filtered, how_ruled
+from shardmill.dataset.examples import examples_key, load_examples, save_examples
 from shardmill.dataset.folder import DatasetFolder
 from shardmill.dataset.manifest import Manifest, Receipt, StoredFit
-from shardmill.dataset.shards import RejectsFile, ShardSeries
+from shardmill.dataset.shards import Encoded, RejectsFile, ShardSeries, encode_in_parts
 from shardmill.dataset.staged import (
     has_files_of,
     read_staged,
@@ -22,15 +23,18 @@ from shardmill.dataset.staged import (
 )
 from shardmill.dataset.writer import DatasetWriter, replace_dataset
 from shardmill.errors import DataError, DatasetError
+from shardmill.io_connectors.format import Sink
 from shardmill.io_connectors.output import Output
 from shardmill.io_connectors.scan import Task
 from shardmill.io_connectors.source import Partition
 from shardmill.pipelines.exchange import Spill
 from shardmill.pipelines.job import Job, TaskReport, Work, with_sample
+from shardmill.pipelines.processor import Processed, Processor
 from shardmill.pipelines.regroup import Written, receipts_in, regroup_staged, regroup_stages
 from shardmill.pipelines.stages import Reduce, Stage, State
 from shardmill.pipelines.tally import Tally
 from shardmill.recipe.variants import BASE
+from shardmill.threads import begun, flat_map_ahead
 from shardmill.transforms.feature import Chain
 from shardmill.transforms.rows.split import refuse_too_many
 from shardmill.transforms.rows.steps import key_of
@@ -135,9 +139,11 @@ class _TaskWriter:
         made_of = {"partitions": marks, "duplicates": found, "code": target.code}
         blank = Receipt(key=key, counts=Counts()).model_copy(update=made_of)
         if receipt := self._finished_before(blank, fit):
-            tally.add_known(receipt.counts, None)
+            kept = load_examples(job.cache, key) if receipt.counts.filtered else ()
+            tally.add_known(receipt.counts.model_copy(update={"examples": kept}), None)
             return receipt, {}
         receipt, drift = self._write(work, tally, fit, blank)
+        save_examples(job.cache, key, receipt.counts.examples)
         save_receipt(target.folder, receipt)
         return receipt, drift
 
@@ -166,12 +172,7 @@ class _TaskWriter:
     def _write(
         self, work: Work, tally: Tally, fit: StoredFit, blank: Receipt
     ) -> tuple[Receipt, Drift]:
-        job, target, source, stem = (
-            self.job,
-            self.target,
-            work.task.source,
-            f"{work.task.number:05d}",
-        )
+        job, target, stem = self.job, self.target, f"{work.task.number:05d}"
         processor = replace(job.processor, transform=(transform := self._transform(fit)))
         meter, merges = None, RunningSummaries()
         if target.is_frozen:
@@ -180,31 +181,35 @@ class _TaskWriter:
                 f"{job.run_id} drift",
                 lambda: DriftMeter(fitted, job.uses_kernels and bool(fitted.kernel_features)),
             )
-        how = target.output.first_format, transform.output_schema, target.output.shard_size
+        schema = target.output.first_schema(transform.output_schema)
+        how = target.output.first_format, schema, target.output.shard_size
         series: dict[str, ShardSeries] = {}
         rejects = target.rejects()
         with contextlib.ExitStack() as unfinished:
             unfinished.callback(rejects.discard)
-            for chunk in job.chunks(work.task):
-                for done in processor.process(chunk, work.lookups, source):
-                    tally.add(done.counts, done.rejects)
-                    tally.keep_sample(done.inputs.batch)
-                    for reject in done.rejects:
-                        rejects.write(reject)
-                    for split, rows in processor.by_split(source, done).items():
-                        if split not in series:
-                            series[split] = ShardSeries(target.folder, split, stem, *how)
-                            unfinished.callback(series[split].discard)
-                            refuse_too_many(list(series))
-                        series[split].write(rows)
-                    if meter and done.counts.written:
-                        meter.add(merges, done.inputs.batch)
+            process = functools.partial(_encoded, processor, work, how[0], schema.names)
+            for done, parts in flat_map_ahead(process, job.chunks(work.task), work.threads):
+                tally.add(done.counts, done.rejects)
+                tally.keep_sample(done.inputs.batch)
+                for reject in done.rejects:
+                    rejects.write(reject)
+                for split, own in parts.items():
+                    if split not in series:
+                        series[split] = ShardSeries(target.folder, split, stem, *how)
+                        unfinished.callback(series[split].discard)
+                        refuse_too_many(list(series))
+                    for encoded, extents in own:
+                        series[split].write_encoded(encoded, extents)
+                if meter and done.counts.written:
+                    meter.add(merges, done.inputs.batch)
             shards = tuple(shard for own in series.values() for shard in own.finish())
             written = {"shards": shards, "rejects": rejects.keep(stem), "counts": tally.counts}
         return blank.model_copy(update=written), meter.result(merges) if meter else {}
 
     def settle(self, reports: list[TaskReport], state: State) -> State:
-        _refuse_no_rows(self.job.settle(reports).counts)
+        _refuse_no_rows(counts := self.job.settle(reports).counts)
+        key = examples_key(self.target.manifest.recipe, self.target.sources_key)
+        save_examples(self.target.folder.default_cache, key, counts.examples)
         receipts, drifts = zip(*(report.result for report in reports), strict=True)
         state = with_sample(state, reports)
         found = sorted({shard.split for each in receipts for shard in each.shards})
@@ -215,11 +220,14 @@ class _TaskWriter:
         )
         if not self.target.output.regroups:
             return state
-        return regroup_staged(self._writer(state), self.target.output, state)
+        schema = self.target.output.first_schema(self._transform(state.fit).output_schema)
+        writer = replace(self._writer(state), schema=schema)
+        return regroup_staged(writer, self.target.output, state)
 
     def commit(self, regrouped: list[list[Written]], state: State) -> State:
         target, made = self.target, {"transform": state.fit, "drift": state.drift}
         receipts = [*receipts_in(target.folder, regrouped), *state.receipts]
+        _refuse_no_rows(Counts.total(each.counts for each in receipts))
         storage.remove_tree(self.job.spill)
         self._writer(state).commit(
             receipts, target.manifest.model_copy(update=made), target.sources_key
@@ -228,7 +236,20 @@ class _TaskWriter:
 
     def _writer(self, state: State) -> DatasetWriter:
         target, schema = self.target, self._transform(state.fit).output_schema
-        return DatasetWriter(target.folder, target.output.format, schema, state.splits)
+        return DatasetWriter(
+            target.folder, target.output.format, target.output.stored_schema(schema), state.splits
+        )
+
+
+def _encoded(
+    processor: Processor, work: Work, sink: Sink, columns: Sequence[str], chunk: Chunk
+) -> Iterator[tuple[Processed, dict[str, Iterator[Encoded]]]]:
+    """Each split's first part is encoded already, which is mostly all of it."""
+    for done in processor.process(chunk, work.lookups, work.task.source):
+        assert done.rows is not None
+        done = replace(done, rows=done.rows.select(columns))
+        splits = processor.by_split(work.task.source, done).items()
+        yield done, {split: begun(encode_in_parts(sink, rows)) for split, rows in splits}
 
 
 def commit_fit_stage(job: Job, target: Target) -> Stage:
@@ -254,7 +275,9 @@ def _refuse_no_rows(counts: Counts) -> None:
     if not counts.written:
         gone = [f"{n:,} {how_filtered(key)}" for key, n in counts.filtered.items() if n]
         gone += [f"{counts.rejected:,} as bad rows"] * bool(counts.rejected)
+        rules = "".join(f" {how_ruled(*each)}." for each in (counts.rules or {}).items())
         raise DataError(
             f"no row is left to write: {count_of(counts.read, 'row')} read, and left out "
-            f"{' and '.join(gone)}. Check the recipe against the data with `shardmill preview`."
+            f"{' and '.join(gone)}.{rules} Check the recipe against the data with "
+            "`shardmill preview`."
         )

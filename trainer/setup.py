@@ -13,7 +13,7 @@ from setuptools import setup
 DEPENDENCIES = {
     *("cachetools", "google-crc32c", "numpy", "pyarrow", "pydantic", "xxhash"),
     # A variant and `shardmill inspect` look at the stored recipe, which imports these.
-    *("pyyaml", "zstandard"),
+    *("isal", "pyyaml", "zstandard"),
 }
 EXTRAS = ("gcs", "s3")
 

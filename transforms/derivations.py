@@ -14,6 +14,7 @@ from shardmill.errors import list_names
 from shardmill.options import Record
 from shardmill.transforms.rows.derive import Derive
 from shardmill.transforms.rows.expression import parsed
+from shardmill.transforms.rows.group import Group
 from shardmill.transforms.rows.join import Join, matched, with_matches
 from shardmill.transforms.rows.join_table import JoinTable
 from shardmill.transforms.rows.lookup import Lookup
@@ -65,8 +66,12 @@ class Derivations(Record):
         """
         needed, found, tables = dict.fromkeys(wanted), list[Derived](), {}
         inputs, results = dict[str, pa.DataType](), dict[str, str]()
-        for step, after in zip(reversed(steps), reversed(schemas), strict=False):
-            for name in (name for name in reversed(step.adds()) if name in needed):
+        for number, step in reversed(list(enumerate(steps))):
+            after, made = schemas[number + 1], step.adds()
+            if isinstance(step, Group):
+                # What its key was made of is gone.
+                made += tuple(n for own in steps[:number] for n in own.adds() if n in step.by)
+            for name in (name for name in reversed(made) if name in needed):
                 del needed[name]
                 if (own := _derived(step, name)) and inputs.keys().isdisjoint(own.columns):
                     found.insert(0, own)
@@ -78,9 +83,9 @@ class Derivations(Record):
         if not (found or results):
             return None
         schema = pa.schema({name: schemas[0].field(name).type for name in needed} | inputs)
-        made = cls(columns=tuple(found), input_schema=schema_to_text(schema), results=results)
-        made._tables = tables
-        return made
+        whole = cls(columns=tuple(found), input_schema=schema_to_text(schema), results=results)
+        whole._tables = tables
+        return whole
 
     def tables(self) -> Iterator[tuple[str, pa.RecordBatch]]:
         """The copies to store, with only the columns that are needed."""

@@ -9,11 +9,11 @@ import pyarrow as pa
 from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator
 
 from shardmill.arrow.hashing import digest
-from shardmill.arrow.padding import with_pad_id
+from shardmill.arrow.padding import with_ids, with_pad_id
 from shardmill.arrow.types import type_name
 from shardmill.errors import KeyPath, RecipeError, quote, under
 from shardmill.options import OneOrMore, Options, Plugin
-from shardmill.transforms.op import FOLD, OPS, ArrowOp, Given, Op, Statistics, ValueType
+from shardmill.transforms.op import FOLD, OPS, ArrowOp, Given, GraphOp, Op, Statistics, ValueType
 from shardmill.transforms.ops.pick import Pick
 from shardmill.transforms.rows.steps import RowStep, key_of
 from shardmill.transforms.stack import Stack
@@ -53,6 +53,7 @@ class Step:
     """Its place within its feature's entry."""
     group: str = ""
     """The same for steps that share their statistics."""
+    is_in_graph: bool = False
 
     @property
     def needs_a_pass(self) -> bool:
@@ -88,14 +89,20 @@ class Chain:
         ]
         if more and not (feature.ops and feature.ops[0].combines):
             placed.insert(0, (Stack(), ("from",)))
-        steps, key = list[Step](), digest(column)
+        steps, key, are_tokens = list[Step](), digest(column), False
         for op, at in placed:
+            if isinstance(op, GraphOp):
+                are_tokens &= op.follows_tokens
+            elif not isinstance(op, Pick):
+                are_tokens = isinstance(op, ArrowOp) and op.gives_tokens
             others = (*([] if steps else more), *op.other_columns())
             rows = key_of(selection) if op.summarizer() else ""
             key = digest(key, op.as_entry(), others, rows, *([op.version] if op.version else []))
             group = (groups or {}).get(op.shares or "", "")
             key = digest(key, group) if group else key
-            steps.append(Step(op, others, key, at, group))
+            steps.append(
+                Step(op, others, key, at, group, isinstance(op, GraphOp) and not are_tokens)
+            )
         return cls(name, column, tuple(steps), feature.options(), selection)
 
     @functools.cached_property
@@ -184,7 +191,10 @@ def chains_of(
                 if (added := f"{name}_{suffix}") in {*features, *(chain.name for chain in chains)}:
                     problem = f"this adds the feature {quote(added)}, which is there already."
                     raise RecipeError(f"{problem} Give one another name.", (name, "ops", number))
-                update = {"from_": feature.from_ or (name,), "ops": (*feature.ops[:number], *own)}
+                with under(name, "ops"):
+                    later = [*filter(op.applies_to_outputs, feature.ops[number + 1 :])]
+                ops = (*feature.ops[:number], *own, *later)
+                update = {"from_": feature.from_ or (name,), "ops": ops}
                 chains.append(Chain.of(added, feature.model_copy(update=update), selection))
     if not (groups := _shared_groups(chains)):
         return chains
@@ -227,7 +237,11 @@ def output_schema(chains: Iterable[Chain], schema: pa.Schema, known: Known) -> p
     _check_shared_types(chains, given)
     types = {name: own[-1].type for name, own in given.items()}
     return pa.schema(
-        with_pad_id(pa.field(name, own.kind), 0 if own.ids is None else own.pad_id)
+        with_ids(
+            with_pad_id(pa.field(name, own.kind), 0 if own.ids is None else own.pad_id),
+            own.ids,
+            own.are_labels,
+        )
         for name, own in types.items()
     )
 

@@ -46,6 +46,8 @@ class ValueType:
     """Among ids, the number that stands for nothing, if there is one."""
     outputs: tuple["ValueType", ...] = ()
     """Of each field, where an op gives several outputs."""
+    are_labels: bool = False
+    """Whether each is a token that a model learns to predict from those before it, or -100."""
 
     @classmethod
     def of_outputs(cls, outputs: Mapping[str, "ValueType"]) -> "ValueType":
@@ -97,6 +99,8 @@ class Given:
     """None until the op is fitted."""
     earlier: Statistics | None = None
     """While it is fitted, those of the output's last fit, for an op that builds on them."""
+    prompts: bool = False
+    """Whether the values are a prompt, which a chat model is to go on from."""
 
 
 @dataclass(frozen=True)
@@ -149,6 +153,10 @@ class Op(Plugin):
     def further_features(self) -> Mapping[str, tuple["Op", ...]]:
         """For each feature `NAME_SUFFIX` that it adds, by suffix, the ops that take its place."""
         return {}
+
+    def applies_to_outputs(self, later: "Op") -> bool:
+        """Whether an op that follows it must run on the features that it adds too."""
+        return False
 
     def needs(self) -> Takes | None:
         """What it takes, or None if it takes anything and leaves the question to the next op."""
@@ -219,6 +227,9 @@ class GraphOp(Op):
 
     needs_tensorflow_text: ClassVar[bool] = False
 
+    follows_tokens: ClassVar[bool] = False
+    """After an op that `gives_tokens`, only its kernel runs, since no export could hold the two."""
+
     @abc.abstractmethod
     def apply(self, column: "Column", context: "Context") -> "Column": ...
 
@@ -252,6 +263,8 @@ class ArrowOp(Op):
     """What to use in its place for an export, as a sentence."""
 
     runs_user_code: ClassVar[bool] = False
+    gives_tokens: ClassVar[bool] = False
+    """Whether it gives one list of ids for each row."""
     outputs: ClassVar[tuple[str, ...]] = ()
     """Names the fields of the struct that it gives, if it has several outputs. It runs once for
     all. The feature goes on with the first, and each other becomes the feature `NAME_OUTPUT`."""

@@ -84,9 +84,9 @@ def cuts_of(
     if chain.is_kept:
         return [(len(steps), None)] if steps else []
     for end, step in enumerate(steps, 1):
-        if not isinstance(step.op, GraphOp):
+        if not step.is_in_graph:
             cuts.append((end, None))
-        elif end in (len(steps), stored_at) or not isinstance(steps[end].op, GraphOp):
+        elif end in (len(steps), stored_at) or not steps[end].is_in_graph:
             name = function_name(steps[start:end], types[start:end], kind_after(types, end))
             cuts.append((end, name))
         else:
@@ -107,18 +107,24 @@ def calls_of(
     return calls
 
 
-def route(chain: Chain, calls: Iterable[Call], graph: Callable[[Call], Graph] | None) -> Route:
+def route(
+    chain: Chain,
+    calls: Iterable[Call],
+    graph: Callable[[Call], Graph] | None,
+    prompts: bool = False,
+) -> Route:
     """`graph` gives one that has the call's function. Without it the chain runs on kernels."""
     stages, end = [], 0
     for call in calls:
         op, end = call.steps[0].op, end + len(call.steps)
+        types = [replace(each, prompts=True) for each in call.types] if prompts else call.types
         run: Callable[[Sequence[pa.Array]], Result]
         if call.function and graph:
             run = functools.partial(graph(call).on_arrow, call)
-        elif call.function:
-            run = Kernels(call.steps, call.types, call.kind)
+        elif isinstance(op, GraphOp) and not chain.is_kept:
+            run = Kernels(call.steps, types, call.kind)
         elif isinstance(op, ArrowOp):
-            run = op.prepare(call.types[0])
+            run = op.prepare(types[0])
             run = run if op.is_built_in else functools.partial(_checked, op, run, call.kind)
         else:
             run = stack_exactly

@@ -30,6 +30,7 @@ from shardmill.transforms.feature import Chain, Feature, Known, kinds_of, output
 from shardmill.transforms.kernel import has_kernels
 from shardmill.transforms.op import TOKEN, ArrowOp, Given, GraphOp, Op, Statistics
 from shardmill.transforms.sharing import shared
+from shardmill.transforms.stack import Stack
 from shardmill.transforms.tensorflow import graph as saving
 from shardmill.transforms.tensorflow.calls import Call, argument_names
 from shardmill.transforms.tensorflow.graph import Graph
@@ -90,6 +91,7 @@ class FittedTransform:
         graph: Graph | None = None,
         uses_kernels: bool = False,
         serves: bool = False,
+        prompts: bool = False,
     ) -> None:
         """One that `serves` expects many calls with a few rows each, and prepares for those."""
         self.data = data
@@ -102,6 +104,7 @@ class FittedTransform:
         self._graph = graph
         self._uses_kernels = uses_kernels
         self._serves = serves
+        self._prompts = prompts
         self._for_requests = functools.lru_cache(_MOST_JOINT_CALLS)(self._joined)
         self._routes: dict[str, program.Route] = {}
         self._lock = threading.RLock()
@@ -148,7 +151,7 @@ class FittedTransform:
                 refusing=tuple(
                     end
                     for end, function in cuts
-                    if not function and getattr(chain.steps[end - 1].op, "runs_user_code", True)
+                    if not function and _may_refuse(chain.steps[end - 1].op)
                 ),
                 arguments=tuple(argument_names(chain.steps, types)),
                 versions=tuple(step.op.version for step in chain.steps),
@@ -212,6 +215,13 @@ class FittedTransform:
     def with_kernels(self) -> "FittedTransform":
         """The same transform, which runs its `kernel_features` without TensorFlow."""
         twin = FittedTransform(self.data, self._graph, uses_kernels=True)
+        twin._statistics = self._statistics
+        return twin
+
+    @functools.cached_property
+    def for_prompts(self) -> "FittedTransform":
+        """The same transform, which ends each conversation with the generation prompt."""
+        twin = FittedTransform(self.data, self._graph, serves=self._serves, prompts=True)
         twin._statistics = self._statistics
         return twin
 
@@ -307,9 +317,14 @@ class FittedTransform:
                 own = self.chains[name], self.calls(name)
                 on_kernels = self._uses_kernels and name in self.kernel_features
                 self._routes[name] = program.route(
-                    *own, None if on_kernels else lambda _: self.graph()
+                    *own, None if on_kernels else lambda _: self.graph(), self._prompts
                 )
             return self._routes[name]
+
+
+def _may_refuse(op: Op) -> bool:
+    """For an op outside the graph."""
+    return op.refuses or getattr(op, "runs_user_code", isinstance(op, Stack))
 
 
 def key_for(

@@ -9,8 +9,8 @@ from benchmarks.measuring import WORK
 HERE = Path(__file__).parent
 
 
-def peer_command(script, *arguments):
-    folder, wanted = WORK / "peers", HERE / "requirements.txt"
+def peer_command(script, *arguments, requirements="requirements"):
+    folder, wanted = WORK / f"peers-{requirements}", HERE / f"{requirements}.txt"
     python, installed = folder / "bin" / "python", folder / "installed.txt"
     if not installed.exists() or installed.read_text() != wanted.read_text():
         venv.create(folder, with_pip=True)

@@ -1,9 +1,11 @@
 """The workloads of text with Hugging Face `datasets`. It prints the paths of its Arrow files.
 
-It takes `words` CSV OUTPUT, or `subword` TEXT OUTPUT TOKENIZER [PROCESSES].
+It takes `words` CSV OUTPUT, `subword` TEXT OUTPUT TOKENIZER [PROCESSES], or `corpus` FOLDER OUTPUT
+TOKENIZER [FORM].
 """
 
 import collections
+import glob
 import json
 import os
 import sys
@@ -52,6 +54,30 @@ def subword(path, output, tokenizer_file, processes=None):
     return rows.map(encode, batched=True, remove_columns="text", **options)
 
 
+def corpus(folder, output, tokenizer_file, form="arrays"):
+    """Ids pass to Arrow as `lists`, as is usual, or as `arrays` of 16 bits, which is faster."""
+    import numpy as np
+    import tokenizers
+
+    compiled = []
+
+    def encode(batch):
+        if not compiled:
+            compiled.append(tokenizers.Tokenizer.from_file(tokenizer_file).compile())
+        end = np.uint16(compiled[0].token_to_id("<|endoftext|>"))
+        encodings = compiled[0].encode_batch(batch["text"])
+        if form == "lists":
+            return {"tokens": [[*each.ids, int(end)] for each in encodings]}
+        ids = (np.from_dlpack(each.ids_dlpack) for each in encodings)
+        return {"tokens": [np.append(each.astype(np.uint16), end) for each in ids]}
+
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    paths, processes = sorted(glob.glob(f"{folder}/*")), os.cpu_count()
+    rows = datasets.Dataset.from_json(paths, cache_dir=output, num_proc=processes)
+    options = {"num_proc": processes, "new_fingerprint": "corpus"}
+    return rows.map(encode, batched=True, remove_columns=rows.column_names, **options)
+
+
 if __name__ == "__main__":
-    made = {"words": words, "subword": subword}[sys.argv[1]](*sys.argv[2:])
+    made = {"words": words, "subword": subword, "corpus": corpus}[sys.argv[1]](*sys.argv[2:])
     print(json.dumps([each["filename"] for each in made.cache_files]))

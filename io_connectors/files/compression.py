@@ -2,7 +2,6 @@
 
 import bz2
 import contextlib
-import gzip
 import io
 import lzma
 import re
@@ -11,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, cast
 
 import zstandard
+from isal import igzip, isal_zlib
 
 from shardmill import storage
 from shardmill.errors import DataError
@@ -30,9 +30,17 @@ _LARGEST_ZSTD_WINDOW = 1 << 31
 # `zstandard` puts no bound on its output, so its input is bounded: this gives 256 MiB at most.
 _ZSTD_STEP = 1 << 13
 _UNSUPPORTED = re.compile("dictionary|too much memory|unsupported options", re.IGNORECASE)
+_ERRORS: tuple[Any, ...] = (
+    EOFError,
+    OSError,
+    zlib.error,
+    isal_zlib.error,
+    lzma.LZMAError,
+    zstandard.ZstdError,
+)
 # Each of these fails on a stream that is cut off, and reads on through streams joined end to end.
 _OPENERS: dict[str, Callable[[BinaryIO], Any]] = {
-    "gzip": lambda raw: gzip.GzipFile(fileobj=raw),
+    "gzip": lambda raw: igzip.IGzipFile(fileobj=raw, mode="rb"),
     "bzip2": lambda raw: _JoinedStreams(raw, bz2.BZ2Decompressor),
     "xz": lambda raw: _JoinedStreams(raw, lzma.LZMADecompressor),
     "zstd": lambda raw: _JoinedStreams(raw, _ZstdFrame),
@@ -154,7 +162,7 @@ class _Checked(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         try:
             return self._stream.readinto(buffer)
-        except (EOFError, OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
+        except _ERRORS as error:
             if _UNSUPPORTED.search(str(error)):
                 raise DataError(
                     f"{storage.shown(self._path)}: shardmill cannot read this kind of "

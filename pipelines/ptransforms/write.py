@@ -61,6 +61,8 @@ class Write(beam.PTransform):
         self._append = append
         if self._output.window:
             raise UsageError("Write has no windows. Use output.window in a recipe, or Beam's own.")
+        if self._output.pack:
+            raise UsageError("Write does not pack. Use output.pack in a recipe, or the loader's.")
         if writer.earlier_manifest(self._folder, overwrite) and not (overwrite or append):
             raise UsageError(f"{self._folder} holds a dataset. Pass overwrite=True to replace it.")
 

@@ -5,6 +5,7 @@ import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +17,8 @@ from shardmill.limits import BATCH_BYTES, batch_bytes
 from shardmill.options import Record
 from shardmill.storage import shown
 
+EXAMPLES_A_RULE = 4
+_LONGEST_EXAMPLE = 600
 _MOST_BYTES_HELD = 32 << 20
 
 
@@ -78,6 +81,31 @@ class Reject:
         return {name: value for name, value in fields.items() if value is not None}
 
 
+class Example(Record):
+    """The start of a text that a row step has dropped, or of the one that it was like."""
+
+    rule: str
+    text: str | None
+    step: str = ""
+    is_dropped: bool = True
+    pair: int | None = None
+    """The same for two texts that are alike."""
+    similarity: float | None = None
+
+    @classmethod
+    def of(cls, rule: str, text: pa.Scalar, **more: Any) -> "Example":
+        whole = text.as_py()
+        start = whole and whole[:_LONGEST_EXAMPLE] + "\u2026" * (len(whole) > _LONGEST_EXAMPLE)
+        return cls(rule=rule, text=start, **more)
+
+
+def first_examples(examples: Iterable[Example]) -> tuple[Example, ...]:
+    by_rule: dict[object, list[Example]] = {}
+    for each in examples:
+        by_rule.setdefault((each.step, each.rule, each.is_dropped), []).append(each)
+    return tuple(each for own in by_rule.values() for each in own[:EXAMPLES_A_RULE])
+
+
 class Counts(Record):
     """Accounts for every row: read + added = written + filtered + rejected."""
 
@@ -92,13 +120,19 @@ class Counts(Record):
     """For each step of `rows`, how many rows came in and how many went out."""
     joins: dict[str, tuple[int, int]] | None = None
     """For each `join`, how many rows had a match and how many had none."""
+    rules: dict[str, dict[str, int]] | None = None
+    """For each step that has rules, how many of its `filtered` rows each one dropped."""
+    packed: int | None = None
+    """With `output.pack`, the rows that the shards have. They hold the `written` ones."""
     notes: dict[str, dict[str, int]] = Field({})
     """By feature, how many values its ops replaced or cut, and why."""
+    examples: tuple[Example, ...] = Field((), exclude=True)
+    """They are not stored with a dataset, which must not hold what its recipe leaves out."""
 
     @classmethod
     def total(cls, parts: Iterable["Counts"]) -> "Counts":
         parts = list(parts)
-        features = dict.fromkeys(feature for part in parts for feature in part.notes)
+        packed = [part.packed for part in parts if part.packed is not None]
         return cls(
             read=sum(part.read for part in parts),
             written=sum(part.written for part in parts),
@@ -107,7 +141,10 @@ class Counts(Record):
             added=_add_up(part.added or {} for part in parts) or None,
             steps=_add_up_pairs([part.steps for part in parts if part.steps]) or None,
             joins=_add_up_pairs([part.joins for part in parts if part.joins]) or None,
-            notes={name: _add_up(part.notes.get(name, {}) for part in parts) for name in features},
+            rules=_add_up_each([part.rules for part in parts if part.rules]) or None,
+            packed=sum(packed) if packed else None,
+            notes=_add_up_each([part.notes for part in parts if part.notes]),
+            examples=first_examples(each for part in parts for each in part.examples),
         )
 
     @property
@@ -125,12 +162,23 @@ def how_joined(step: str, matched: int, unmatched: int) -> str:
     return f"rows.{step}: {matched:,} matched, {unmatched:,} unmatched"
 
 
+def how_ruled(step: str, rules: Mapping[str, int]) -> str:
+    """Words an entry of `Counts.rules`."""
+    commonest = sorted(rules, key=lambda rule: -rules[rule])
+    return f"rows.{step} dropped: {', '.join(f'{rule} {rules[rule]:,}' for rule in commonest)}"
+
+
 def _add_up(tallies: Iterable[dict[str, int]]) -> dict[str, int]:
     total: dict[str, int] = {}
     for tally in tallies:
         for key, count in tally.items():
             total[key] = total.get(key, 0) + count
     return total
+
+
+def _add_up_each(tallies: Sequence[dict[str, dict[str, int]]]) -> dict[str, dict[str, int]]:
+    names = dict.fromkeys(name for tally in tallies for name in tally)
+    return {name: _add_up(tally.get(name, {}) for tally in tallies) for name in names}
 
 
 def _add_up_pairs(tallies: Sequence[dict[str, tuple[int, int]]]) -> dict[str, tuple[int, int]]:

@@ -1,6 +1,7 @@
 """Runs work on all cores. Arrow and TensorFlow release the GIL, so threads will do."""
 
 import collections
+import itertools
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -18,9 +19,11 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def map_ahead(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+def map_ahead(
+    function: Callable[[T], R], items: Iterable[T], threads: int | None = None
+) -> Iterator[R]:
     """`map`, in order, a few items ahead. A failure to get one comes after the earlier results."""
-    threads, source = min(usable_cores(), _MOST_THREADS), iter(items)
+    threads, source = min(threads or usable_cores(), _MOST_THREADS), iter(items)
     running: collections.deque[Future[R]] = collections.deque()
     with ThreadPoolExecutor(threads, "shardmill-transform") as pool:
         try:
@@ -35,6 +38,35 @@ def map_ahead(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
             yield from (each.result() for each in running)
             raise
         yield from (each.result() for each in running)
+
+
+def flat_map_ahead(
+    function: Callable[[T], Iterator[R]], items: Iterator[T], threads: int
+) -> Iterator[R]:
+    """With several threads, one gets the items and the others make the first result of each.
+
+    Further results are made as they are asked for, since all together may not fit in memory.
+    """
+    results: Iterator[Iterator[R]] = map(function, items)
+    if threads > 1:
+        results = map_ahead(begun, map(function, _one_ahead(items)), threads)
+    return itertools.chain.from_iterable(results)
+
+
+def begun(items: Iterator[T]) -> Iterator[T]:
+    """The same items, of which the first has been made."""
+    return itertools.chain(list(itertools.islice(items, 1)), items)
+
+
+def _one_ahead(items: Iterator[T]) -> Iterator[T]:
+    def following() -> list[T]:
+        return list(itertools.islice(items, 1))
+
+    with ThreadPoolExecutor(1, "shardmill-reader") as pool:
+        coming = pool.submit(following)
+        while item := coming.result():
+            coming = pool.submit(following)
+            yield item.pop()
 
 
 def map_waiting(function: Callable[[T], R], items: Iterable[T]) -> list[R]:

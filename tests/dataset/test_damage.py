@@ -17,7 +17,8 @@ pytestmark = pytest.mark.quick
 
 def alter(path):
     data = bytearray(path.read_bytes())
-    data[1] ^= 1
+    # Riegeli's headers come first, and shardmill's reader has no use for them.
+    data[110 if path.suffix == ".array_record" else 1] ^= 1
     path.write_bytes(data)
 
 

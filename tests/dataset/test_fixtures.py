@@ -10,7 +10,15 @@ import pytest
 
 import shardmill
 from tests.dataset.datasets import contents_under, ids_of, manifest_of, problems_of
-from tests.dataset.fixtures.generate import GROWING, HERE, ROWS, arrive, following, resumable
+from tests.dataset.fixtures.generate import (
+    GROWING,
+    HERE,
+    ROWS,
+    VERSION_2,
+    arrive,
+    following,
+    resumable,
+)
 from tests.io_connectors.formats.shards import FORMATS
 from tests.pipelines.stream.running import rejects_in, streaming
 
@@ -19,9 +27,15 @@ pytestmark = pytest.mark.quick
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_stored_dataset_opens(name):
-    assert manifest_of(HERE / name).format_version == 1
+    assert manifest_of(HERE / name).format_version == 1 + (name in VERSION_2)
     assert shardmill.open(HERE / name).to_arrow().equals(ROWS)
     assert not problems_of(HERE / name)
+
+
+def test_stored_megatron_shards_open():
+    assert not problems_of(HERE / "megatron")
+    expected = [list(range(n + 1)) for n in ROWS["id"].to_pylist()]
+    assert shardmill.open(HERE / "megatron").to_arrow()["ids"].to_pylist() == expected
 
 
 def test_a_stored_transform_still_gives_its_ids():

@@ -121,6 +121,13 @@ def test_rows_have_equal_fingerprints_only_if_they_are_equal(batch):
     assert [marks.index(mark) for mark in marks] == [rows.index(row) for row in rows]
 
 
+def test_maps_of_lists_of_nulls_have_fingerprints():
+    rows = [[("", [None] * count)] for count in (9, 2, 3, 2)]
+    column = pa.array([*rows, None, []], pa.map_(pa.string(), pa.list_(pa.null())))[1:]
+    marks = list(map(bytes, fingerprint_rows([column])))
+    assert list(map(marks.index, marks)) == [0, 1, 0, 3, 4]
+
+
 DAYS = [datetime.date(2024, 1, day) for day in (1, 2, 3)]
 
 

@@ -22,6 +22,7 @@ from shardmill.io_connectors.source import SOURCES
 from shardmill.recipe.syntax import parse
 from shardmill.transforms.op import OPS
 from tests.project.test_installing import ROOT
+from tests.transforms.rows.texts import prose, write
 
 PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md")), ROOT / "examples/README.md"]
 BASE = {
@@ -64,6 +65,11 @@ def files(tmp_path_factory):
     (shop / "events.csv").write_text("user,item,seen\n" + "".join(events))
     (shop / "users.csv").write_text("user,age\n1,30\n2,40\n")
     (shop / "prices.csv").write_text("item,seen,price\ni1,2024-01-01,5\ni2,2024-02-01,6\n")
+    (corpus := home / "corpus").mkdir()
+    write(corpus / "quiz.jsonl", [prose(0)], "question")
+    write(corpus / "chats.jsonl", [[{"role": "user", "content": "Hello"}]], "messages")
+    page = " ".join((ROOT / "LICENSE").read_text().split()[20:200])
+    (corpus / "a.jsonl.gz").write_bytes(gzip.compress(json.dumps({"text": page}).encode()))
     (data / "holdout").mkdir()
     parquet.write_table(table, data / "holdout/a.parquet")
     (data / "reviews-1.jsonl.gz").write_bytes(

@@ -13,6 +13,8 @@ from tests.project.test_installing import ROOT
 LAST_LINES = {
     "served_table": r"100 square metres at the harbour: 1\.[456] thousand",
     "language_model": r"Loss: [3-6]\.\d at first, and at last 0\.\d",
+    "pretraining": r"1,000 of 1,210 pages, in batches of \(8, 512\)",
+    "fine_tuning": r"from the baker\? Bread\.<\|im_end\|>",
     "tensor_files": r"Shape \(365, 16, 32\); the largest mean of any cell is 0\.000",
     "series": r"1,416 windows of shape \(25, 2\); variance explained 1\.0",
     "recommendation": r"ten guesses: [89]\d%\nIds kept: True\. New items: \[2000\]",
@@ -32,7 +34,7 @@ def test_none_is_left_out():
 def test_it_runs(name, folder, capsys):
     made = shutil.ignore_patterns("data", "out")
     copy = shutil.copytree(ROOT / "examples" / name, folder / name, ignore=made)
-    if name == "language_model":
+    if name in ("language_model", "fine_tuning"):
         # Other tests import TensorFlow by themselves, after which PyTorch's Triton would crash.
         printed = subprocess.check_output([sys.executable, copy / "run.py"], text=True)
     else:

@@ -23,7 +23,7 @@ from tests.io_connectors.formats.shards import FORMATS
 from tests.project.test_installing import ROOT, as_git_url, copy_checkout
 
 OFFERED = ["cachetools", "google-crc32c", "numpy", "pyarrow", "pydantic", "pyyaml", "xxhash"]
-OFFERED += ["zstandard", "setuptools"]
+OFFERED += ["isal", "zstandard", "setuptools"]
 FULL = "needs the full install of shardmill, and this is the trainer's. Run `pip install .`"
 
 

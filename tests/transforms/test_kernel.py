@@ -51,6 +51,10 @@ CASES = {
     "lowercase": (["lowercase"], pa.string(), ["a"], TEXTS),
     "words": (["words"], pa.string(), ["a"], TEXTS),
     "words to ids": (WORDS, pa.string(), ["a b ab σ"], TEXTS),
+    "begin and end": ([*WORDS, {"begin_end": {"begin": 7, "end": 8}}], pa.string(), ["a"], TEXTS),
+    "end": ([*WORDS, {"begin_end": {"end": 8}}], pa.string(), ["a b"], TEXTS),
+    "first ids": ([*WORDS, {"truncate": {"length": 2}}], pa.string(), ["a b"], TEXTS),
+    "last ids": ([*WORDS, {"truncate": {"length": 3, "keep": "end"}}], pa.string(), ["a"], TEXTS),
 }
 
 

@@ -4,13 +4,17 @@ import abc
 from dataclasses import replace
 from typing import Annotated, Literal, Self
 
+import numpy as np
 import pyarrow as pa
 from pydantic import Field, StrictInt, model_validator
 
+from shardmill.arrow.arrays import offsets_of, ranges
+from shardmill.arrow.padding import NO_CLASS
 from shardmill.arrow.types import inner_shape, is_text, list_depth
 from shardmill.errors import quote
 from shardmill.frameworks import Tensor, tf
 from shardmill.options import Count, PositiveCount
+from shardmill.transforms.kernel import ArrowColumn, KernelContext
 from shardmill.transforms.op import UNKNOWN_SIZE, Given, GraphOp, ValueType
 from shardmill.transforms.tensorflow import text
 from shardmill.transforms.tensorflow.columns import Column, offsets_for
@@ -72,6 +76,7 @@ class BeginEnd(InnerListOp):
 
     name = "begin_end"
     takes = None
+    follows_tokens = True
 
     begin: StrictInt | str | None = None
     end: StrictInt | str | None = None
@@ -92,7 +97,7 @@ class BeginEnd(InnerListOp):
         element = pa.int64() if ids is not None else element
         for marker in self.markers:
             if not fits(marker, element):
-                advice = "Give text before vocabulary, and ids after it."
+                advice = "Give text before vocabulary, and ids after it. A tokenizer has add_eos."
                 raise self.refusal(f"a list that can hold {quote(marker)}", given, advice)
         if ids not in (None, UNKNOWN_SIZE):
             ids = max(ids or 0, *(int(marker) + 1 for marker in self.markers))
@@ -101,6 +106,19 @@ class BeginEnd(InnerListOp):
 
     def change(self, column: Column, context: Context) -> tuple[Tensor, Tensor]:
         return enclose(column.values, column.splits[-1], self.begin, self.end)
+
+    def has_kernel(self, given: Given) -> bool:
+        return given.type.ids is not None
+
+    def kernel(self, column: ArrowColumn, context: KernelContext) -> ArrowColumn:
+        starts, values = column.splits[-1], column.values.cast(pa.int64())
+        ends = ((starts[:-1], self.begin), (starts[1:], self.end))
+        places = np.stack([own for own, marker in ends if marker is not None], 1).reshape(-1)
+        markers = np.tile(np.array(self.markers, np.int64), len(starts) - 1)
+        nulls = np.insert(column.nulls(), places, False) if values.null_count else None
+        values = pa.array(np.insert(values.fill_null(0).to_numpy(), places, markers), mask=nulls)
+        starts = starts + len(self.markers) * np.arange(len(starts))
+        return ArrowColumn(values, (*column.splits[:-1], starts))
 
 
 def enclose(
@@ -128,6 +146,7 @@ class Truncate(GraphOp):
 
     name = "truncate"
     takes = None
+    follows_tokens = True
 
     length: PositiveCount
     keep: Literal["start", "end"] = "start"
@@ -153,6 +172,27 @@ class Truncate(GraphOp):
         items = Column(column.values, column.splits[self.axis + 1 :]).as_tensor()
         inner = Column.of_tensor(tf.gather(items, tf.ragged.range(first, first + kept).values))
         return Column(inner.values, (*outer, offsets_for(kept), *inner.splits))
+
+    def has_kernel(self, given: Given) -> bool:
+        return given.type.ids is not None and not self.axis
+
+    def kernel(self, column: ArrowColumn, context: KernelContext) -> ArrowColumn:
+        (starts, *inner), rows = column.splits, ArrowColumn(column.values)
+        kept = np.minimum(lengths := np.diff(starts), self.length)
+        context.note(rows, lengths > self.length, "lists were cut")
+        first = starts[:-1] if self.keep == "start" else starts[1:] - kept
+        items, splits = ranges(first, kept), [offsets_of(kept)]
+        for own in inner:
+            splits.append(offsets_of(sizes := np.diff(own)[items]))
+            items = ranges(own[items], sizes)
+        cut = ArrowColumn(column.values.take(items), tuple(splits))
+        if context.given.type.are_labels and context.given.prompts and self.keep == "start":
+            why = f"has more than {self.length:,} ids, so truncate would cut off its prompt"
+            context.refuse(rows, lengths > self.length, why)
+        elif context.given.type.are_labels:
+            had, has = (c.count_by_row(c.values.to_numpy() != NO_CLASS) for c in (column, cut))
+            context.note(rows, (had > 0) & (has == 0), "rows have no label left")
+        return cut
 
     def _of_text(self, column: Column, context: Context) -> Column:
         excess = tf.strings.length(column.values, unit="UTF8_CHAR") - self.length

@@ -1,5 +1,6 @@
 """The step that leaves out later copies of a row."""
 
+import abc
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,16 +11,23 @@ from shardmill.chunks import Chunk
 from shardmill.options import OneOrMore
 from shardmill.transforms.rows.keyed import Exchanged, KeyedStep, keys_of
 from shardmill.transforms.rows.lookup import Lookup, places_of
-from shardmill.transforms.rows.steps import Piece
+from shardmill.transforms.rows.steps import Piece, RowStep
 
 
-class Dedup(KeyedStep):
+class Deduplication(RowStep):
+    """A keyed step that only leaves out rows, so a variant may have it and a sample skip it."""
+
+    @abc.abstractmethod
+    def is_first(self, batch: pa.RecordBatch, lookup: Lookup) -> Mask: ...
+
+
+class Dedup(KeyedStep, Deduplication):
     """Keeps the first of the rows that agree in the columns `by`. It costs one more pass."""
 
     name = "dedup"
 
     by: OneOrMore | None = None
-    """By default all columns of the sources."""
+    """By default all columns that the rows have here."""
 
     def columns(self) -> tuple[str, ...] | None:
         return self.by

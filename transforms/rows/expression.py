@@ -39,6 +39,7 @@ _ABOUT_THE_DATABASE = {
     "json_serialize_plan",
     "json_deserialize_sql",
 }
+_OF_WINDOWS = {"lag", "lead", "row_number", "rank", "dense_rank", "first_value", "last_value"}
 _MOST_ERRORS_EXPLAINED = 20
 """In one batch, since each takes a query of its own."""
 _MOST_VALUES_SHOWN = 6
@@ -146,6 +147,16 @@ def _check_function(name: str, arguments: int) -> None:
     if name in known.aggregates:
         raise ValueError(
             f"{name}() adds up rows, and an expression sees only one. Use the step window or group"
+        )
+    if name in _OF_WINDOWS:
+        raise ValueError(
+            f"{name}() is a window function. Use the step window with an aggregate, such as "
+            "last(x) for the value before or count(*) for the number of rows before"
+        )
+    if name in known.macros and not name.startswith(("current_", "pg_")):
+        raise ValueError(
+            f"{name}() is a macro that may depend on more than the row. If it adds up rows, write "
+            "it out in the step window or group, as exp(avg(ln(x))) for geomean(x)"
         )
     if name in known.names:
         raise ValueError(
@@ -265,6 +276,8 @@ def plain_cast(shown: str, kind: str, inputs: pa.Schema) -> str:
             f"{shown} gives an interval. Make a number of it, as date_diff('day', first, last) or "
             "epoch(last - first) does."
         )
+    if "UNION(" in kind:
+        raise RecipeError(f"{shown} gives a union. Cast it to a plain type, or to a struct.")
     # A literal such as 1.5 is a decimal in SQL, and a sum of integers has 128 bits.
     lists, has_decimals = "[]" * kind.count("["), "decimal" in str(inputs.types)
     if kind.startswith("DECIMAL") and not has_decimals:

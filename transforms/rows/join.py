@@ -1,25 +1,24 @@
 """The step that adds the columns of another source's matching rows."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, Literal, Self
+from typing import Literal, Self
 
 import numpy as np
 import pyarrow as pa
-from pydantic import Field, PlainSerializer, PlainValidator, PrivateAttr, model_validator
+from pydantic import Field, model_validator
 
 from shardmill.arrow.conversion import convert
 from shardmill.chunks import Chunk
 from shardmill.errors import RecipeError, under
-from shardmill.io_connectors.source import SOURCES, Source
-from shardmill.io_connectors.unbounded_source import UnboundedSource
-from shardmill.options import OneOrMore, Plugin
+from shardmill.options import OneOrMore
 from shardmill.transforms.rows.database import scratch
 from shardmill.transforms.rows.expression import readable
 from shardmill.transforms.rows.join_table import TIME, Comparison, JoinTable
 from shardmill.transforms.rows.keyed import Exchanged, KeyedStep, with_times
 from shardmill.transforms.rows.lookup import ID, Lookup, Matches, places_of
-from shardmill.transforms.rows.steps import Piece, Steps, repeated, with_column
+from shardmill.transforms.rows.sourced import SourcedStep
+from shardmill.transforms.rows.steps import Piece, repeated, with_column
 
 _MATCHES = """
     select rows.id, rows.item, others.id as rank, others.* exclude (id, key, rest{})
@@ -45,13 +44,11 @@ class RepeatedKey(Exception):
     """Has the ids of two rows of the joined source."""
 
 
-class Join(KeyedStep):
+class Join(SourcedStep, KeyedStep):
     """Adds the columns of the row of another source that has the same key. Null matches nothing."""
 
     name = "join"
 
-    source: Annotated[Source[Any], PlainValidator(SOURCES.parse), PlainSerializer(Plugin.as_entry)]
-    """Any bounded source."""
     by: OneOrMore
     """The key. The source may have each only once, unless there is `as_of` or `many`."""
     source_by: OneOrMore | None = None
@@ -69,15 +66,8 @@ class Join(KeyedStep):
     many: bool = False
     """Gives a row for each match, in the source's order."""
 
-    _table: JoinTable | None = PrivateAttr(None)
-
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        if isinstance(self.source, UnboundedSource):
-            raise RecipeError("a joined source must end, as a file or a query does.", ("source",))
-        if self.source.split is not None:
-            at = ("source", self.source.name, "split")
-            raise RecipeError("a joined source has no split. Its columns go to all rows.", at)
         if len(self.source_keys) != len(self.by):
             raise RecipeError("this needs as many names as by has.", ("source_by",))
         if self.as_of is not None and self.many:
@@ -104,20 +94,21 @@ class Join(KeyedStep):
         return self.has_unique_keys and self.how == "left"
 
     @property
-    def table(self) -> JoinTable:
-        assert self._table is not None
-        return self._table
+    def source_columns(self) -> dict[str, str]:
+        return {self.prefix + name: name for name in self.columns_ or ()}
 
-    def with_table(self, table: JoinTable) -> "Join":
-        bound = self.model_copy()
-        bound._table = table
-        return bound
+    def named_in_source(self) -> dict[str, Sequence[str]]:
+        return {
+            "source_by" if self.source_by else "by": self.source_keys,
+            "source_as_of" if self.source_as_of else "as_of": [*filter(None, [self.source_time])],
+            "columns": self.columns_ or (),
+        }
 
     def columns(self) -> tuple[str, ...]:
         return (*self.by, *filter(None, [self.as_of]))
 
     def adds(self) -> tuple[str, ...]:
-        return tuple(self.prefix + name for name in dict.fromkeys(self.columns_ or ()))
+        return tuple(self.source_columns)
 
     @property
     def repeats(self) -> bool:
@@ -210,13 +201,3 @@ def with_matches(chunk: Chunk, matches: Matches, names: Sequence[str]) -> Chunk:
     for name, column in zip(names, matches.take(names), strict=True):
         batch = with_column(batch, name, column)
     return replace(chunk, batch=batch)
-
-
-def entries_of(steps: Steps, spell: Callable[[Source[Any]], object]) -> list[object]:
-    """As a recipe has the steps, with each joined source as `spell` gives it."""
-    return [
-        {step.name: step.options() | {"source": spell(step.source)}}
-        if isinstance(step, Join)
-        else step.as_entry()
-        for step in steps
-    ]

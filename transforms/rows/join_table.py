@@ -1,8 +1,9 @@
 """The other side of a join, in memory and sorted by key."""
 
+import functools
 import threading
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -26,6 +27,7 @@ from shardmill.transforms.sharing import shared
 
 TIME = "\0time"
 """The column by which an as-of join goes, on both sides."""
+T = TypeVar("T")
 _MOST = np.uint64(2**64 - 1)
 
 
@@ -139,8 +141,7 @@ class JoinTable:
         self.is_whole = is_whole
         self.key = BatchHasher().add(rows).key() if is_whole else ""
         self._stored: tuple[Cache, str] | None = None
-        self._indexes: dict[Comparison, _Index] = {}
-        self._sorted: dict[Comparison, pa.RecordBatch] = {}
+        self._indexes: dict[Hashable, Any] = {}
         self._lock = threading.Lock()
 
     def share(self, cache: Cache) -> None:
@@ -162,11 +163,12 @@ class JoinTable:
         """With a `TIME`, only the last row at or before that matches."""
         comparison = Comparison.of(batch.schema, by, self.rows.schema)
         found = comparison.comparable([batch[name] for name in by], batch)
-        first, stops = (index := self._index(comparison)).find(found)
+        index, rows = self.once(comparison, functools.partial(self._sorted, comparison))
+        first, stops = index.find(found)
         if index.times is not None:
             stops = bisect(index.times, found["time"], first, stops, "right")
             first = np.maximum(first, stops - 1)
-        return Matches(self._sorted[comparison], first, stops - first)
+        return Matches(rows, first, stops - first)
 
     def first_repeat(self) -> tuple[int, int] | None:
         """The earliest row whose key is not new, and the first row with that key."""
@@ -177,13 +179,16 @@ class JoinTable:
         start = starts[index.order[starts + 1].argmin()]
         return int(index.order[start]), int(index.order[start + 1])
 
-    def _index(self, comparison: Comparison) -> _Index:
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Keeps an index of its rows, for all threads."""
         with self._lock:
-            if comparison not in self._indexes:
-                index = _Index(comparison.comparable(self.keys_in(self.rows), self.rows))
-                self._indexes[comparison] = index
-                self._sorted[comparison] = self.rows.take(index.order)
-        return self._indexes[comparison]
+            if key not in self._indexes:
+                self._indexes[key] = make()
+        return self._indexes[key]
+
+    def _sorted(self, comparison: Comparison) -> tuple[_Index, pa.RecordBatch]:
+        index = _Index(comparison.comparable(self.keys_in(self.rows), self.rows))
+        return index, self.rows.take(index.order)
 
 
 def _from_cache(cache: Cache, entry: str, is_whole: bool) -> JoinTable:

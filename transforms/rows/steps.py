@@ -16,7 +16,7 @@ from shardmill.arrow.arrays import Ints, Mask, null_mask, offsets_of
 from shardmill.arrow.conversion import as_mask, convert
 from shardmill.arrow.hashing import derive, digest, hash_rows, mix, seed_from, unit_interval
 from shardmill.arrow.types import is_bytes, is_number, is_sequence, is_text, type_name
-from shardmill.chunks import Chunk
+from shardmill.chunks import Chunk, Example
 from shardmill.errors import RecipeError, quote, under
 from shardmill.limits import BATCH_BYTES
 from shardmill.options import Count, OneOrMore, PlainValue, Plugin, Registry
@@ -43,6 +43,11 @@ class Piece(NamedTuple):
     """How many of them are beyond one for each row that came in."""
     matched: tuple[int, int] | None = None
     """How many of the rows that came in have found a match, and how many have not."""
+    rules: dict[str, int] | None = None
+    """How many of those each rule has dropped."""
+    examples: Sequence[Example] = ()
+    found: pa.RecordBatch | None = None
+    """Of a step that `is_costly`, what its lookup should have in later passes."""
 
 
 class RowStep(Plugin):
@@ -74,7 +79,7 @@ class RowStep(Plugin):
         """In place of `derive` and `keeps`, for a step that can refuse or repeat rows.
 
         It gives at least one piece, and the first has the rejects that it was given. `lookup` is
-        empty unless the step `is_keyed`.
+        empty unless the step `is_keyed`, or `is_costly` and has run before.
         """
         return None
 
@@ -86,6 +91,11 @@ class RowStep(Plugin):
     @property
     def is_keyed(self) -> bool:
         """Whether a row's result depends on the other rows of its key. See `KeyedStep`."""
+        return False
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether a keyed step's pass should keep its results for the passes that follow."""
         return False
 
     @property

@@ -114,6 +114,9 @@ class Window(KeyedStep):
                     "number in their unit, or derive a timestamp with to_timestamp or epoch_ms.",
                     (key,),
                 )
+            if is_moment(kind) and not isinstance(span, str):
+                problem = f"{quote(self.order_by)} has times, so {span} needs a unit."
+                raise RecipeError(f"{problem} Write {span}d, {span}h, {span}m or {span}s.", (key,))
             reach = seconds_of(span)
             if is_moment(kind):
                 reach = round(reach * 1e6) * (1000 if unit.unit == "ns" else 1)

@@ -160,6 +160,7 @@ class Projection:
             name: Projection(True, request.declared.get(name), prefers.get(name), name in numeric)
             for name in names
         }
+        paths |= dict.fromkeys(sorted(request.verbatim), Projection(True, pa.string()))
         return Projection(whole=request.columns is None, paths=paths)
 
     def __post_init__(self) -> None:

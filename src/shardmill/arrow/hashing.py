@@ -63,7 +63,7 @@ class BatchHasher:
         self._streams[f"{path} nulls"].update(null_mask(array).data)
         array = array.drop_null() if array.null_count else array
         if pa.types.is_map(kind):
-            self._add(f"{path} map", array.cast(pa.list_(kind.field(0).type)))
+            self._add(f"{path} map", _entries(array))
         elif pa.types.is_struct(kind):
             for number, column in enumerate(array.flatten()):
                 self._add(f"{path} {number}", column)
@@ -129,7 +129,7 @@ def _as_text(array: pa.Array, loosely: bool) -> pa.Array:
     if is_text(kind) or is_bytes(kind):
         return array.cast(_BYTES)
     if pa.types.is_map(kind):
-        return _as_text(array.cast(pa.list_(pa.struct([kind.key_field, kind.item_field]))), loosely)
+        return _as_text(_entries(array), loosely)
     if is_sequence(kind):
         values, offsets = unpack_lists(array)
         lists = pa.LargeListArray.from_arrays(offsets, _delimited(values, loosely))
@@ -141,6 +141,12 @@ def _as_text(array: pa.Array, loosely: bool) -> pa.Array:
     if pa.types.is_floating(kind):
         return _float_text(array.cast(pa.float64()))
     return array.cast(pa.large_string()).cast(_BYTES)
+
+
+def _entries(maps: pa.Array) -> pa.Array:
+    """As lists of structs. Arrow's cast makes a broken array if a map has lists of nulls."""
+    kind, buffers = pa.list_(maps.type.field(0)), maps.buffers()[:2]
+    return pa.Array.from_buffers(kind, len(maps), buffers, -1, maps.offset, [maps.values])
 
 
 def _as_if_typed(text: pa.Array) -> pa.Array:

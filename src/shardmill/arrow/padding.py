@@ -23,14 +23,30 @@ from shardmill.errors import DataError, quote
 NO_CLASS = -100
 """Pads lists of classes. PyTorch's losses skip it by default."""
 
-_PAD_ID = b"shardmill.pad_id"
+_PAD_ID, _IDS, _LABELS = b"shardmill.pad_id", b"shardmill.ids", b"shardmill.labels"
 
 
 def with_pad_id(column: pa.Field, pad_id: int | None) -> pa.Field:
     """Notes what pads a column of integer lists. None says that every id is a real one."""
     if not holds_integer_lists(column):
         return column
-    return column.with_metadata({_PAD_ID: json.dumps(pad_id)})
+    return column.with_metadata({**(column.metadata or {}), _PAD_ID: json.dumps(pad_id)})
+
+
+def with_ids(column: pa.Field, count: int | None, are_labels: bool) -> pa.Field:
+    """Notes how many ids its lists draw on, and whether they are a language model's labels."""
+    if not (count and holds_integer_lists(column)):
+        return column
+    noted = {_IDS: str(count)} | ({_LABELS: "true"} if are_labels else {})
+    return column.with_metadata((column.metadata or {}) | noted)
+
+
+def id_count(column: pa.Field) -> int | None:
+    return int(column.metadata[_IDS]) if _IDS in (column.metadata or ()) else None
+
+
+def holds_labels(column: pa.Field) -> bool:
+    return _LABELS in (column.metadata or ())
 
 
 def holds_integer_lists(column: pa.Field) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from shardmill import storage
 from shardmill.cache import Cache, Entry
-from shardmill.chunks import how_joined
+from shardmill.chunks import how_joined, how_ruled
 from shardmill.cli.recipes import recipe_of
 from shardmill.cli.terminal import ProgressLine, notes_table, print_json, table
 from shardmill.dataset.folder import INTERNAL, REJECTS, DatasetFolder
@@ -68,6 +68,8 @@ def build_summary(result: BuildResult) -> list[str]:
     if not result.finished:
         return [_pending(result)]
     path, rows = shown(result.path), count_of(result.rows_written, "row")
+    if result.rows_packed is not None:
+        rows += f" packed into {result.rows_packed:,},"
     size = f"{rows} in {count_of(result.shards, 'shard')}, {format_size(result.bytes)}"
     lines = [
         f"Built {path} in {result.seconds:.1f} s: {size}."
@@ -83,6 +85,7 @@ def build_summary(result: BuildResult) -> list[str]:
             f"{result.rows_filtered:,} filtered + {result.rows_rejected:,} rejected{place}"
         )
     lines += [f"  {how_joined(step, **rows)}" for step, rows in result.joins.items()]
+    lines += [f"  {how_ruled(*each)}" for each in result.rules.items()]
     lines += [
         f"  warning: the split {name} has no rows" for name, n in result.splits.items() if not n
     ]

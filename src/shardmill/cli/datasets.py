@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import sys
+import warnings
 from argparse import Namespace
 
 from shardmill import storage
@@ -72,13 +73,17 @@ def _report(result: BuildResult, as_json: bool, verb: str = "Wrote") -> None:
 
 
 def export(arguments: Namespace) -> None:
-    load_transform(arguments.dataset, variant=arguments.variant).export(
-        arguments.output,
-        features=arguments.features,
-        masks=arguments.masks,
-        pad_values=dict(arguments.pad_value),
-        widths=dict(arguments.width),
-    )
+    transform = load_transform(arguments.dataset, variant=arguments.variant)
+    with warnings.catch_warnings(record=True) as caught:
+        transform.export(
+            arguments.output,
+            features=arguments.features,
+            masks=arguments.masks,
+            pad_values=dict(arguments.pad_value),
+            widths=dict(arguments.width),
+        )
+    for each in (each for each in caught if each.filename == __file__):
+        print(printable(f"warning: {each.message}"), file=sys.stderr)
     if arguments.json:
         print_json({"path": arguments.output})
     print(f"Wrote a SavedModel to {shown(arguments.output)}.", file=sys.stderr)

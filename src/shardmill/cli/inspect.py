@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from shardmill.arrow.types import type_name
-from shardmill.chunks import how_filtered, how_joined
+from shardmill.chunks import how_filtered, how_joined, how_ruled
 from shardmill.cli.check import describe_chain
 from shardmill.cli.terminal import brief, notes_table, print_json, table
 from shardmill.dataset.folder import DatasetFolder
@@ -72,6 +72,10 @@ def _print_summary(folder: DatasetFolder, found: Mapping[str, Any]) -> None:
         )
         for step, rows in (counts.get("joins") or {}).items():
             print(f"  {how_joined(step, *rows)}")
+        for each in (counts.get("rules") or {}).items():
+            print(f"  {how_ruled(*each)}")
+        if counts.get("packed") is not None:
+            print(f"  the written rows are packed into {counts['packed']:,}")
     print("Features", table(_feature_line(*each) for each in found["features"].items()), sep="\n")
     if found["variants"]:
         print(

@@ -5,7 +5,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from shardmill.chunks import Reject
+from shardmill.chunks import Reject, how_ruled
 from shardmill.cli.recipes import plan_of, refuse_costly_queries
 from shardmill.cli.terminal import brief, print_json, table
 from shardmill.errors import DataError, list_names
@@ -92,11 +92,12 @@ def _caveats(sample: SourceSample) -> str:
         if sample.is_everything
         else f"Statistics here come from the first {rows}."
     )
-    others = [name for name in sample.plan.inputs.keyed_steps if name != "dedup"]
-    if not others and sample.plan.inputs.keyed_steps:
+    others = [name for name in sample.plan.inputs.keyed_steps if not name.endswith("dedup")]
+    if len(others) < len(sample.plan.inputs.keyed_steps):
         text += " A preview leaves duplicates in."
     if others and not sample.is_everything:
         text += f" Only those count for {list_names(others)}."
+    text += "".join(f" {how_ruled(*each)}." for each in (sample.tally.counts.rules or {}).items())
     if "join" in others:
         text += " A source that is too large to broadcast gives no matches here."
     if sample.plan.recipe.preprocessing_fn:

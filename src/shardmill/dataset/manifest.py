@@ -45,6 +45,11 @@ class Shard(Record):
     """About how many bytes its rows take before any compression."""
     window: int | None = None
     """When its rows' event-time window starts, in seconds since 1970."""
+    companion: StoredFile | None = None
+    """A file that the format's own readers need beside `data`, such as Megatron's `.idx`."""
+
+    def files(self) -> list[StoredFile]:
+        return [self.data, self.index, *filter(None, [self.companion])]
 
 
 class Receipt(Record):
@@ -63,7 +68,7 @@ class Receipt(Record):
 
     def files(self) -> Iterator[StoredFile]:
         for shard in self.shards:
-            yield from (shard.data, shard.index)
+            yield from shard.files()
         if self.rejects:
             yield self.rejects
 
@@ -122,6 +127,8 @@ class StoredFit(Record):
     """The same for transforms that give the same results."""
     inputs_key: str = ""
     """Changes when the recipe or the data that it was fitted on does."""
+    folded: tuple[tuple[str, str], ...] | None = None
+    """With `target_mean`, hashes of the name and the size of each file that it was fitted on."""
     placement: Placement | None = None
     variants: dict[str, "StoredFit"] = Field({})
 

@@ -1,12 +1,13 @@
 """Writes a task's rows as shards of a target size, each with its index, and its bad rows."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import pyarrow as pa
 
 from shardmill.arrow.arrays import Ints, offsets_of
+from shardmill.arrow.hashing import digest
 from shardmill.chunks import Reject
 from shardmill.dataset.folder import INDEXES, REJECTS, DatasetFolder
 from shardmill.dataset.index import all_extents, extent_names, index_to_bytes
@@ -15,6 +16,16 @@ from shardmill.dataset.reader import StoredSplit
 from shardmill.dataset.staged import StagedFile, stage
 from shardmill.io_connectors.format import ShardWriter, Sink
 from shardmill.limits import BATCH_BYTES
+
+Encoded = tuple[pa.RecordBatch, Mapping[str, Ints]]
+"""Rows in a format's encoded form, and the extents of their lists."""
+
+
+def encode_in_parts(sink: Sink, batch: pa.RecordBatch) -> Iterator[Encoded]:
+    step = max(2 * BATCH_BYTES // max(sink.least_value_bytes * batch.num_columns, 1), 1)
+    for start in range(0, batch.num_rows, step):
+        rows = batch.slice(start, step)
+        yield sink.encode(rows), all_extents(rows)
 
 
 class ShardSeries:
@@ -39,11 +50,8 @@ class ShardSeries:
         self._finished: list[Shard] = []
 
     def write(self, batch: pa.RecordBatch) -> None:
-        least_row_bytes = max(self.sink.least_value_bytes * batch.num_columns, 1)
-        step = max(2 * BATCH_BYTES // least_row_bytes, 1)
-        for start in range(0, batch.num_rows, step):
-            rows = batch.slice(start, step)
-            self.write_encoded(self.sink.encode(rows), all_extents(rows))
+        for encoded, extents in encode_in_parts(self.sink, batch):
+            self.write_encoded(encoded, extents)
 
     def write_encoded(self, encoded: pa.RecordBatch, extents: Mapping[str, Ints]) -> None:
         sizes = self.sink.sizes(encoded, self._schema)
@@ -87,13 +95,20 @@ class ShardSeries:
         columns, facts = shard.writer.finish()
         shard.writer.close()
         index = index_to_bytes(shard.rows, columns, shard.extents, facts)
+        stem, checksum, companion = self._next_stem, None, None
+        if beside := shard.writer.companion():
+            with StagedFile(self._folder, self._split) as file:
+                file.write(beside[1])
+                checksum = digest(shard.file.checksum, file.checksum)
+                companion = file.keep(stem, beside[0], checksum)
         self._finished.append(
             Shard(
                 split=self._split,
                 rows=shard.rows,
-                data=shard.file.keep(self._next_stem, self.sink.file_suffix()),
-                index=stage(self._folder, INDEXES, self._next_stem, ".arrow", index),
+                data=shard.file.keep(stem, self.sink.file_suffix(), checksum),
+                index=stage(self._folder, INDEXES, stem, ".arrow", index),
                 uncompressed=shard.size,
+                companion=companion,
             )
         )
         self._open = None
@@ -133,9 +148,7 @@ class RejectsFile:
             self._file.discard()
 
 
-def encoded_rows(
-    stored: StoredSplit, rows: Ints, sink: Sink
-) -> tuple[pa.RecordBatch, Mapping[str, Ints]]:
+def encoded_rows(stored: StoredSplit, rows: Ints, sink: Sink) -> Encoded:
     """What `ShardSeries.write_encoded` takes. Within one format the rows are not decoded."""
     if type(stored.sink) is not type(sink):
         batch = stored.read(rows, stored.schema.names)

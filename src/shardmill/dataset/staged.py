@@ -16,8 +16,9 @@ class StagedFile(storage.NewFile):
         self._dataset = folder
         self._subfolder = subfolder
 
-    def keep(self, stem: str, suffix: str) -> StoredFile:
-        name = f"{stem}-{self.checksum[:16]}{suffix}"
+    def keep(self, stem: str, suffix: str, checksum: str | None = None) -> StoredFile:
+        """Files that must have one name are given a `checksum` that covers them all."""
+        name = f"{stem}-{(checksum or self.checksum)[:16]}{suffix}"
         if self._dataset.is_remote:
             # The mark tells it from a user's object, even after a kill.
             storage.write_atomically(self._dataset.path(STAGED, self._subfolder, name), b"")

@@ -42,8 +42,8 @@ def _failure(check: Callable[..., None], *arguments: object) -> list[str]:
 def _check_shard(
     folder: DatasetFolder, contents: Contents, shard: Shard, on_rows: Callable[[int], None]
 ) -> None:
-    folder.check(shard.data)
-    folder.check(shard.index)
+    for file in shard.files():
+        folder.check(file)
     stored = StoredSplit(folder, sink_of(folder, contents), contents.row_schema, [shard])
     for rows in stored.runs(BATCH_BYTES):
         stored.read_encoded(rows, stored.schema.names)
@@ -56,12 +56,12 @@ def _wrong_counts(
     counts, sizes = contents.counts, split_sizes(list(contents.splits), receipts)
     written = sum(shard.rows for receipt in receipts for shard in receipt.shards)
     accounted = counts.written + sum(counts.filtered.values()) + counts.rejected - counts.rows_added
+    stored = counts.written if counts.packed is None else counts.packed
     checks = {
         "the sizes of the splits are not those of their shards": sizes == contents.splits,
         "the counts are not the sum of the segments'": counts
         == Counts.total(r.counts for r in receipts),
-        f"{counts.written:,} rows were written, but the shards have {written:,}": counts.written
-        == written,
+        f"{stored:,} rows were written, but the shards have {written:,}": stored == written,
         f"{counts.read:,} rows were read, but {accounted:,} are accounted for": counts.read
         == accounted,
     }

@@ -31,7 +31,7 @@ def _lower_unicode(strings: pa.Array, data: Array, offsets: Ints) -> pa.Array:
     # A letter of two bytes may become one of three.
     lowered = pooled(len(data) * 3 // 2, np.uint8)
     ends, is_left = np.zeros(len(offsets), np.int32), np.zeros(len(strings), bool)
-    _lower(read_only(data), offsets, _small_letters(), lowered, ends, is_left)
+    _lower(read_only(data), offsets, small_letters(), lowered, ends, is_left)
     if not is_left.any():
         return _strings(lowered, ends)
     by_python = pa.array(
@@ -44,7 +44,7 @@ def split_words(strings: pa.Array) -> tuple[pa.Array, Ints]:
     """Returns the words end to end, and where each string's start. A null has none."""
     data, offsets = unpack_bytes(strings)
     if not _is_ascii(data):
-        _blank_out(data := data.copy(), _spaces())
+        _blank_out(data := data.copy(), white_space())
     size = len(data)
     letters, ends = pooled(size + SLACK, np.uint8), pooled(size // 2 + len(offsets), np.int32)
     starts = np.zeros(len(offsets), np.int64)
@@ -62,19 +62,19 @@ def _strings(data: Array, offsets: Array) -> pa.Array:
 
 
 @functools.cache
-def _small_letters() -> Array:
+def small_letters() -> Array:
     """By code point. It has -1 for those that are left to Python."""
     letters = map(chr, range(_LAST_CASED + 1))
     return np.array([-1 if c in _NOT_ONE_TO_ONE else ord(c.lower()) for c in letters], np.int32)
 
 
 @functools.cache
-def _spaces() -> Array:
+def white_space() -> Array:
     return np.array([chr(point).isspace() for point in range(_LAST_SPACE + 1)])
 
 
 @inlined
-def _decode(data: Array, place: int) -> tuple[int, int]:
+def decode(data: Array, place: int) -> tuple[int, int]:
     """The code point at a place of valid UTF-8, and how many bytes it has."""
     first = int64(data[place])
     if first < 0x80:
@@ -94,7 +94,7 @@ def _lower(
     for row in range(len(is_left)):
         place = offsets[row]
         while place < offsets[row + 1]:
-            point, size = _decode(data, place)
+            point, size = decode(data, place)
             letter = small[point] if point < len(small) else point
             if letter == point or letter < 0:
                 is_left[row] |= letter < 0
@@ -116,7 +116,7 @@ def _blank_out(data: Array, spaces: Array) -> None:
     """Turns each byte of a wide space into a plain space."""
     place = 0
     while place < len(data):
-        point, size = _decode(data, place)
+        point, size = decode(data, place)
         if size > 1 and point < len(spaces) and spaces[point]:
             for step in range(size):
                 data[place + step] = 0x20

@@ -15,8 +15,9 @@ from shardmill.arrow.types import is_sequence, list_depth, parse_type, type_name
 from shardmill.errors import UsageError, did_you_mean, list_names, quote
 from shardmill.loader.layout import ROW_MASK, Layout, Shape, mask_name
 from shardmill.loader.node import Node
-from shardmill.loader.steps.pack import POSITIONS, SEGMENT_IDS, columns_to_repad
+from shardmill.loader.steps.pack import columns_to_repad
 from shardmill.loader.values import filler
+from shardmill.packing import POSITIONS, SEGMENT_IDS, with_labels
 from shardmill.units import ByteSize
 
 Names = str | Sequence[str]
@@ -126,7 +127,8 @@ def list_columns(step: str, given: Names, schema: pa.Schema) -> list[pa.Field]:
 
 
 def packable_columns(given: Names, schema: pa.Schema) -> list[pa.Field]:
-    fields = list_columns("pack", given, schema)
+    names = with_labels(columns("pack", given, schema.names), schema)
+    fields = list_columns("pack", names, schema)
     refuse_taken("pack", (SEGMENT_IDS, POSITIONS), [column.name for column in fields])
     for column in fields:
         if list_depth(column.type.value_type):

@@ -10,6 +10,7 @@ from shardmill.errors import UsageError
 from shardmill.loader import arguments as check
 from shardmill.loader.batch_reader import BatchReader, plan_ahead
 from shardmill.loader.iterator import LoaderIterator
+from shardmill.loader.language_model import LanguageModelInputs
 from shardmill.loader.layout import Batch
 from shardmill.loader.node import function_name
 from shardmill.loader.state import Position, dropped_at
@@ -94,6 +95,25 @@ class Batches:
         """Replaces each batch by the dict `function(batch)`. A rank passes only its own slice."""
         functions = (*self._reader.functions, check.function("map", function))
         return Batches(replace(self._reader, functions=functions))
+
+    def next_tokens(self, column: str | None = None) -> "Batches":
+        """Turns packed batches into what a language model of one's own trains on.
+
+        It gives `input_ids`, `position_ids`, `attention_mask` and `labels`. The mask has the shape
+        [rows, length, length], and is true where a token may attend to another: to itself, and to
+        the earlier ones of its document. A label is the next token, or -100 where that is padding,
+        another document's, or has no label in `COLUMN_labels`.
+        """
+        return self.map(LanguageModelInputs.of("next_tokens", self._reader, column).next_tokens)
+
+    def for_transformers(self, column: str | None = None) -> "Batches":
+        """Turns packed batches into the arguments of a causal model of `transformers`.
+
+        It gives `input_ids`, `position_ids`, `labels` and `use_cache`, which is false. Only then
+        does the model keep the documents of a row apart, by their positions.
+        """
+        inputs = LanguageModelInputs.of("for_transformers", self._reader, column)
+        return self.map(inputs.for_transformers)
 
     def count_dropped(self) -> dict[str, int]:
         """Goes through once, and says what the steps leave out, by reason."""

@@ -24,16 +24,16 @@ from shardmill.loader.steps.equal_steps import with_equal_steps
 from shardmill.loader.steps.filter import Filtered
 from shardmill.loader.steps.map import Mapped
 from shardmill.loader.steps.mix import Mixed
-from shardmill.loader.steps.pack import PackedEndToEnd, PackedWhole, PackLayout
+from shardmill.loader.steps.pack import PackedEndToEnd, PackedWhole
 from shardmill.loader.steps.repeat import Repeated
 from shardmill.loader.steps.slice import Sliced
 from shardmill.loader.steps.windows import Windows
 from shardmill.loader.stored import warn_of_slow_shuffle
+from shardmill.packing import WINDOW_ROWS, Mode, PackLayout, TooLong
 from shardmill.units import count_of
 
 Remainder = Literal["keep", "drop", "pad"]
 
-_WINDOW_ROWS = 8192
 _WINDOW_BATCHES = 64
 
 
@@ -211,8 +211,8 @@ class Dataset:
         columns: check.Names,
         length: int,
         *,
-        mode: Literal["whole", "cut"] = "whole",
-        too_long: Literal["split", "truncate", "drop", "error"] = "split",
+        mode: Mode = "whole",
+        too_long: TooLong = "split",
         pad_values: Mapping[str, Any] | None = None,
         window: int | None = None,
     ) -> "Dataset":
@@ -228,7 +228,7 @@ class Dataset:
         check.choice("pack", "too_long", too_long, "split", "truncate", "drop", "error")
         rows = check.optional_whole("pack", "window", window)
         if check.choice("pack", "mode", mode, "whole", "cut") == "whole":
-            rows = rows or window_for(self._node, _WINDOW_ROWS)
+            rows = rows or window_for(self._node, WINDOW_ROWS)
             return Dataset(PackedWhole(self._node, rows, packing, too_long))
         if rows or too_long != "split":
             raise UsageError('pack: mode="cut" has no use for window or too_long. Leave them out.')
@@ -279,7 +279,7 @@ class Dataset:
         layout = check.batch_layout(
             step, self._node, size, remainder, masks, pad_values, widths, pad_multiple
         )
-        most = max(_WINDOW_ROWS, _WINDOW_BATCHES * (size or 0))
+        most = max(WINDOW_ROWS, _WINDOW_BATCHES * (size or 0))
         rows = check.optional_whole(step, "window", window) or window_for(self._node, most)
         # Whole batches, so that only the very last one is short.
         rows = -(-rows // size) * size if size else rows

@@ -23,7 +23,7 @@ from shardmill.recipe.document import Document, apply_overrides
 from shardmill.recipe.variants import Variant
 from shardmill.transforms.feature import Features
 from shardmill.transforms.preprocessing_fn import PreprocessingFn
-from shardmill.transforms.rows.join import Join, entries_of
+from shardmill.transforms.rows.sourced import SourcedStep, entries_of
 from shardmill.transforms.rows.split import TRAIN, Split
 from shardmill.transforms.rows.steps import RowSteps
 
@@ -217,10 +217,12 @@ class Recipe(Options):
             recipe._document = self._document.with_only("sources", places)
         return recipe
 
-    def joins(self) -> Iterator[tuple[Join, KeyPath]]:
+    def joins(self) -> Iterator[tuple[SourcedStep, KeyPath]]:
         """Those under its own `rows`, which variants may only repeat."""
         steps = enumerate(self.rows)
-        return ((step, ("rows", n, step.name)) for n, step in steps if isinstance(step, Join))
+        return (
+            (step, ("rows", n, step.name)) for n, step in steps if isinstance(step, SourcedStep)
+        )
 
     def all_sources(self) -> Iterator[tuple[Source[Any], KeyPath]]:
         """Its own and the joined ones, and where it has each."""

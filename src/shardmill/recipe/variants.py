@@ -15,7 +15,7 @@ from shardmill.io_connectors.source import Source
 from shardmill.options import Options
 from shardmill.recipe.document import set_value
 from shardmill.transforms.feature import Feature, Features
-from shardmill.transforms.rows.join import entries_of
+from shardmill.transforms.rows.sourced import entries_of
 from shardmill.transforms.rows.steps import RowStep, RowSteps
 
 MAX_VARIANTS = 1000

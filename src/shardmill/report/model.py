@@ -75,6 +75,17 @@ class Rejects:
 
 
 @dataclass
+class Dropped:
+    """The rows that one rule of a row step has dropped."""
+
+    step: str
+    rule: str
+    rows: int
+    examples: list[dict[str, Any]]
+    """Each has a `text`. A near-duplicate also has the text that was `kept`, and a `similarity`."""
+
+
+@dataclass
 class Difference:
     feature: str
     measure: str
@@ -110,6 +121,7 @@ class DatasetReport:
     rejects: Rejects
     sources: str
     """Where `before` comes from, or why there is none."""
+    dropped: list[Dropped] = field(default_factory=list)
     against: str | None = None
     drift: list[Difference] = field(default_factory=list)
     warnings: list[Finding] = field(default_factory=list)

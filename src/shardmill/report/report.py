@@ -12,6 +12,7 @@ from shardmill import storage
 from shardmill.dataset.folder import DatasetFolder
 from shardmill.dataset.manifest import Receipt, StoredFit
 from shardmill.report.drift import differences
+from shardmill.report.dropped import dropped_rows
 from shardmill.report.features import describe_feature, statistics_of
 from shardmill.report.findings import findings
 from shardmill.report.model import (
@@ -86,6 +87,7 @@ def gather(path: str, against: str | None, allow_code: bool, base: str | None) -
         variants_left_out=max(len(variants) - _VARIANTS_LISTED, 0),
         rejects=read_rejects(dataset.folder, dataset.receipts),
         sources=dataset.raw[1],
+        dropped=list(dropped_rows(dataset.folder, dataset.manifest)),
         against=str(other.folder) if other else None,
         drift=list(differences(dataset, other)) if other else [],
     )

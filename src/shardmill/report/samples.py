@@ -30,6 +30,7 @@ from shardmill.recipe.model import Recipe
 from shardmill.report.model import Note
 from shardmill.transforms.op import FOLD, ArrowOp
 from shardmill.transforms.rows.join import Join
+from shardmill.transforms.rows.sourced import SourcedStep
 from shardmill.transforms.rows.split import TRAIN
 from shardmill.transforms.rows.steps import ROW_STEPS, RowStep
 from shardmill.transforms.transform import Applied, FittedTransform
@@ -113,7 +114,7 @@ def _built_in(entry: Any) -> RowStep | None:
     """The columns that such a step adds or replaces do not have the sources' types."""
     if not (isinstance(entry, Mapping) and (name := next(iter(entry))) in ROW_STEPS.built_in):
         return None
-    if name == Join.name:
+    if issubclass(ROW_STEPS.built_in[name], SourcedStep):
         # Parsing a plugin's source would import it.
         _refuse_all_but_local_files([entry[name]["source"]])
     return ROW_STEPS.parse(entry)

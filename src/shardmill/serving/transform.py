@@ -1,6 +1,5 @@
 """Applies a dataset's transform to raw columns, as at inference."""
 
-import contextlib
 import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,9 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill import storage
-from shardmill.arrow.arrays import Array, batch_of, pack_tensors, single_array
-from shardmill.arrow.conversion import convert
-from shardmill.arrow.types import element_type, list_depth, type_name
+from shardmill.arrow.arrays import Array, batch_of
+from shardmill.arrow.types import list_depth
 from shardmill.chunks import Chunk
 from shardmill.dataset.folder import DatasetFolder
 from shardmill.errors import DataError, DatasetError, UsageError, did_you_mean, list_names, quote
@@ -21,10 +19,12 @@ from shardmill.loader import arguments as check
 from shardmill.loader.layout import Layout, as_one_batch, mask_name
 from shardmill.pipelines.plan import variant_of
 from shardmill.pipelines.processor import Processor
+from shardmill.serving.columns import column_names, to_column, to_json_column
 from shardmill.serving.export import export, model_inputs
 from shardmill.transforms.feature import kinds_of
 from shardmill.transforms.ops.cast import Cast
 from shardmill.transforms.ops.categories import Label
+from shardmill.transforms.ops.chat import json_columns, takes_conversations
 from shardmill.transforms.ops.clip import Clip
 from shardmill.transforms.ops.missing import FillMissing
 from shardmill.transforms.stack import Stack
@@ -32,87 +32,6 @@ from shardmill.transforms.transform import FittedTransform, refuse_user_code
 
 _MOST_CHOICES = 16
 _SAME_UNITS = (Cast, Clip, FillMissing, Stack)
-_PLAIN_TYPES = {pa.int64(): {int}, pa.float64(): {float}, pa.string(): {str}}
-
-
-def column_names(columns: Any) -> list[str]:
-    if isinstance(columns, pa.Table | pa.RecordBatch):
-        return columns.schema.names
-    if isinstance(columns, Mapping) or hasattr(columns, "columns"):
-        return [str(name) for name in getattr(columns, "columns", columns)]
-    raise UsageError(
-        f'a transform takes columns by name, such as {{"text": ["one", "two"]}}, not a '
-        f"{type(columns).__name__}."
-    )
-
-
-def to_column(name: str, values: Any, kind: pa.DataType) -> pa.Array:
-    if (found := _as_array(name, values, kind)).type == kind:
-        return found
-    column, lost = convert(found, kind)
-    for row in np.flatnonzero(lost)[:1].tolist():
-        raise DataError(
-            f"row {row}: column {quote(name)}: {quote(found[row].as_py())} does not fit "
-            f"{type_name(kind)}, which the transform was fitted on. Mend the value, or declare a "
-            "wider type under columns and build again."
-        )
-    return column
-
-
-def _as_array(name: str, values: Any, kind: pa.DataType) -> pa.Array:
-    if isinstance(values, pa.Array | pa.ChunkedArray):
-        return single_array(values)
-    if (
-        type(values) is list
-        and (plain := _PLAIN_TYPES.get(kind))
-        and set(map(type, values)) == plain
-    ):
-        # Arrow would take longer to infer the type than to convert a request's few values.
-        with contextlib.suppress(OverflowError, UnicodeError):
-            return single_array(pa.array(values, kind))
-    if hasattr(values, "to_list") and hasattr(values, "row_splits"):
-        values = values.to_list()
-    elif hasattr(values, "numpy"):
-        values = values.numpy()
-    is_one = isinstance(values, str | bytes | Mapping) or getattr(values, "ndim", 1) == 0
-    if is_one or not hasattr(values, "__len__"):
-        raise UsageError(
-            f"the input {quote(name)} is one value, and a transform takes a value for each row. "
-            "Put it in a list."
-        )
-    # NumPy and pandas mark a missing integer or text with NaN.
-    nan_is_null = not pa.types.is_floating(element_type(kind))
-    try:
-        if isinstance(values, np.ndarray) and values.ndim > 1:
-            flat = pa.array(values.reshape(-1), from_pandas=nan_is_null)
-            return pack_tensors(flat, len(values), values.shape[1:])
-        return single_array(pa.array(_plain(values), from_pandas=nan_is_null))
-    except OverflowError:
-        return _with_type(name, values, kind)
-    except (pa.ArrowException, TypeError, ValueError) as error:
-        raise _unreadable(name, kind, error) from None
-
-
-def _plain(values: Any) -> Any:
-    """Arrow takes a list of arrays only if they have one axis."""
-    if isinstance(values, list | tuple) and any(getattr(each, "ndim", 0) > 1 for each in values):
-        return [each.tolist() if isinstance(each, np.ndarray) else each for each in values]
-    return values
-
-
-def _with_type(name: str, values: Any, kind: pa.DataType) -> pa.Array:
-    """Integers beyond int64 are not inferred."""
-    try:
-        return pa.array(values, kind)
-    except (pa.ArrowException, TypeError, OverflowError) as error:
-        raise _unreadable(name, kind, error) from None
-
-
-def _unreadable(name: str, kind: pa.DataType, error: Exception) -> DataError:
-    return DataError(
-        f"column {quote(name)}: expected values of the type {type_name(kind)} ({quote(error)}). "
-        "Give values of one type, and None for null."
-    )
 
 
 def load_transform(
@@ -176,6 +95,7 @@ class Transform:
         masks: bool | None = None,
         pad_values: Mapping[str, Any] | None = None,
         widths: check.Widths | None = None,
+        add_generation_prompt: bool = False,
     ) -> dict[str, Array]:
         """Returns NumPy arrays, as one batch of the loader would have them.
 
@@ -185,6 +105,7 @@ class Transform:
           features: The features to make. By default all, except for labels and columns that are
             kept as they are whose inputs were not given.
           masks: As for the loader's `batch`, and so are `pad_values` and `widths`.
+          add_generation_prompt: Ends each conversation with the header of the assistant's turn.
         """
         if masks is None and pad_values is None and widths is None:
             layout = self._usual_layout
@@ -194,6 +115,8 @@ class Transform:
         names = self._features_for(given) if features is None else self._known(features)
         refuse_user_code(self._fitted, names, self._allow_code)
         processor = self._processor(tuple(names), self._joined_among(given))
+        if add_generation_prompt:
+            processor = replace(processor, transform=self._fitted.for_prompts)
         chunk = Chunk.of(self._batch(columns, given, names))
         done = processor.apply(next(processor.select(chunk)).inputs if processor.steps else chunk)
         for reject in done.rejects:
@@ -352,9 +275,10 @@ class Transform:
 
     def _batch(self, columns: Any, given: Sequence[str], features: Sequence[str]) -> pa.RecordBatch:
         arrays, inputs = dict[str, pa.Array](), self._inputs(self._joined_among(given))
+        as_json, optional = self._chat_inputs
         for feature in features or self.schema.names:
             for name, kind in inputs[feature].items():
-                if name not in given:
+                if name not in given and name not in optional:
                     step = (self.input_schema.field(name).metadata or {}).get(b"step", b"").decode()
                     why = step and f" It is a result of {step}, which needs more than a request."
                     raise UsageError(
@@ -362,9 +286,26 @@ class Transform:
                         f"needs it.{why} The inputs given are: {list_names(given)}. Add it, or "
                         "name the features to make with features=[...]."
                     )
-                if name not in arrays:
-                    arrays[name] = to_column(name, columns[name], kind)
-        return batch_of(arrays, _common_length(arrays))
+                if name in given and name not in arrays:
+                    read = to_json_column if name in as_json else to_column
+                    arrays[name] = read(name, columns[name], kind)
+        # A feature may be made of constants alone.
+        rows = _common_length(arrays or {name: columns[name] for name in given})
+        return batch_of(dict.fromkeys(optional, pa.nulls(rows, pa.string())) | arrays, rows)
+
+    @functools.cached_property
+    def _chat_inputs(self) -> tuple[set[str], set[str]]:
+        """Of those that only `chat` reads: the ones that pass as JSON, and the optional ones."""
+        chains, inputs = self._fitted.chains, self._inputs(frozenset())
+        as_json, optional, others = set[str](), set[str](), set[str]()
+        for name, chain in chains.items():
+            if takes_conversations(chain) and inputs[name].keys() == set(chain.columns):
+                as_json.update(json_columns(chain))
+                needed = chain.from_columns if len(chain.from_columns) == 1 else ()
+                optional.update(set(chain.columns) - set(needed))
+            else:
+                others.update(inputs[name])
+        return as_json - others, optional - others
 
 
 def _keys_for(values: Array, columns: Any, name: str, kind: pa.DataType) -> pa.Array:

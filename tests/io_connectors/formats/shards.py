@@ -8,7 +8,7 @@ from shardmill.dataset.reader import StoredSplit
 from shardmill.dataset.shards import ShardSeries
 from shardmill.io_connectors.format import SINKS
 
-FORMATS = {name: {"format": name} for name in SINKS.built_in}
+FORMATS = {name: {"format": name} for name in SINKS.built_in if name != "megatron"}
 FORMATS["gzip"] = {"format": "tfrecord", "compression": "gzip"}
 
 

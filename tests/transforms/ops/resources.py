@@ -4,6 +4,7 @@ import sentencepiece
 import tokenizers
 
 BERT = "google-bert/bert-base-uncased"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 
 SENTENCES = [

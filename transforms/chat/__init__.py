@@ -1,0 +1,1 @@
+"""What the op `chat` is made of: conversations, their template and their labels."""

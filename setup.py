@@ -37,7 +37,7 @@ PROJECT = dict(  # noqa: C408
     python_requires=">=3.11,<3.14",
     package_dir={"": "src"},
     packages=packages(),
-    package_data={"shardmill": ["py.typed", "report/templates/*"]},
+    package_data={"shardmill": ["py.typed", "reports/templates/*"]},
     install_requires=[
         "apache-beam[gcp]>=2.78,<3",
         "array-record>=0.10,<1; sys_platform == 'linux' or platform_machine == 'arm64'",
@@ -53,12 +53,16 @@ PROJECT = dict(  # noqa: C408
         "numba>=0.68,<1",
         "numpy>=2,<3",
         "packaging>=24",
+        "pillow>=12,<14",
         "pyarrow>=25,<27",
         # It has no wheel for Linux on ARM, and installing must need no compiler.
         "pycld2>=0.42,<1; platform_machine != 'aarch64'",
         "pydantic>=2.11,<3",
         "pyyaml>=6,<7",
         "sentencepiece>=0.2,<0.3",
+        "simplejpeg>=1.9,<2",
+        "soundfile>=0.13,<1",
+        "soxr>=1,<2",
         "tensorflow>=2.21,<2.22",
         "tensorflow-text>=2.21,<2.22",
         "tensorflow-transform>=1.21,<1.22",
@@ -71,6 +75,8 @@ PROJECT = dict(  # noqa: C408
     extras_require={
         # The full install has this already, through Beam.
         "gcs": ["google-cloud-storage>=3,<4"],
+        # These too.
+        "images": ["pillow>=12,<14", "simplejpeg>=1.9,<2"],
         "kafka": ["confluent-kafka>=2.8,<3"],
         "s3": ["boto3>=1.36,<2"],
         "sql": ["adbc-driver-postgresql>=1.13,<2", "pymysql>=1.2.4,<2"],

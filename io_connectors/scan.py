@@ -18,6 +18,7 @@ from shardmill.io_connectors.source import (
     Survey,
     SurveyRevised,
 )
+from shardmill.limits import BATCH_BYTES
 
 
 def column_names(surveys: Sequence[Survey]) -> list[str]:
@@ -217,6 +218,23 @@ class Scan:
                 for other in (*task.partitions[position:], *later):
                     scan = scan.surveyed_through(task.source, other)
                 raise TypesWidened(scan.surveys) from None
+
+    def read_rows(self, task: Task, later: Sequence[Partition] = ()) -> Iterator[Chunk]:
+        """`read`, for a caller to whom it does not matter which partition a row is from."""
+        source, start, size = self.sources[task.source], 0, 0
+        if not source.has_a_row_a_partition:
+            yield from (chunk for _, chunk in self.read(task, later))
+            return
+        reading = Reading(self.request, self.surveys[task.source], self.schema)
+        for stop, partition in enumerate(task.partitions, 1):
+            size += partition.size + _COST_OF_A_PARTITION
+            if size >= BATCH_BYTES or stop == len(task.partitions):
+                own, start, size = task.partitions[start:stop], stop, 0
+                if chunk := source.read_together(own, reading):
+                    yield chunk
+                else:
+                    rest = (*task.partitions[stop:], *later)
+                    yield from (each for _, each in self.read(replace(task, partitions=own), rest))
 
     def surveyed_through(self, source: int, partition: Partition) -> "Scan":
         scan = self

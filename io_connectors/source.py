@@ -4,7 +4,7 @@ import abc
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 import pyarrow as pa
 
@@ -126,6 +126,9 @@ class Source(Plugin, Generic[P]):
     replays_in_order: ClassVar[bool] = True
     """Whether a partition gives its rows in the same order every time."""
 
+    has_a_row_a_partition: ClassVar[bool] = False
+    """Such partitions are read and cached many at a time."""
+
     requires: ClassVar[tuple[str, ...]] = ()
     """The optional packages that it needs, by their names on PyPI. Remote workers install them."""
 
@@ -167,6 +170,19 @@ class Source(Plugin, Generic[P]):
 
         A fault that is not one row's, such as a cut-off file, raises `DataError`.
         """
+
+    def read_together(self, partitions: Sequence[P], reading: Reading) -> Chunk | None:
+        """For a source that `has_a_row_a_partition`: their rows at once, where that is possible."""
+        return None
+
+    def by_split(
+        self, partitions: Sequence[P], divides_train: bool
+    ) -> Sequence[tuple[Self, Sequence[P]]]:
+        """Where the listing shows splits: a source for each, with its partitions.
+
+        If the recipe `divides_train` by a rule of its own, that source names no split.
+        """
+        return [(self, partitions)]
 
     def divide(self, partitions: Sequence[P], request: Request) -> Sequence[P]:
         """Finer parts for one run's workers, where those depend on the columns or cost something.

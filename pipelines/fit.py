@@ -14,25 +14,33 @@ from shardmill.pipelines.stages import Reduce, Stage, State
 from shardmill.pipelines.summaries import merge_stages, spill_summaries
 from shardmill.pipelines.summary_cache import CachedPass
 from shardmill.pipelines.tally import Tally
+from shardmill.transforms.feature import Chain
 from shardmill.transforms.statistics.passes import FitPass
 
 
-def fit_stages(job: Job, plan: Plan, tasks: Sequence[Task]) -> list[Stage]:
+def fit_stages(job: Job, plan: Plan, tasks: Sequence[Task], writes: bool) -> list[Stage]:
     """They add the statistics to the state."""
     split, files = plan.recipe.statistics.split, plan.inputs.statistics_files
     own = [task for task in tasks if job.processor.may_have(split, task.source)]
     is_whole, passes, stages = len(own) == len(tasks) and files is None, plan.passes, list[Stage]()
     for number, each in enumerate(passes, 1):
         name = "Statistics" + (f", pass {number} of {len(passes)}" if passes[1:] else "")
-        cached = CachedPass(job, split, files, plan.chains, each, number)
+        cached = CachedPass(job, split, files, plan.chains, each, number, writes and number == 1)
         stages += [
-            job.each_task(name, own, functools.partial(_summarize, cached), plan.chains),
+            job.each_task(
+                name, own, functools.partial(_summarize, cached), _run_in_a_pass(plan.chains)
+            ),
             Reduce(functools.partial(_settle, job, each, is_whole)),
             *merge_stages(each, job.spill),
         ]
     if plan.inputs.preprocessing:
         stages += analyzer_stages(job, plan, own, is_whole)
     return stages
+
+
+def _run_in_a_pass(chains: Sequence[Chain]) -> list[Chain]:
+    """Of a feature that is not stored, no pass runs the last op."""
+    return [each if each.is_stored else replace(each, steps=each.steps[:-1]) for each in chains]
 
 
 def _summarize(

@@ -80,6 +80,7 @@ class Inputs:
             partitions = list_partitions(recipe.sources, recipe.base) if lists else none
             for number, (source, listed) in enumerate(zip(recipe.sources, partitions, strict=True)):
                 _refuse_own_output(recipe, listed, ("sources", number, source.name))
+            recipe, partitions = _by_split(recipe, partitions)
             with under("preprocessing_fn"):
                 own = recipe.preprocessing_fn.load(recipe.base) if recipe.preprocessing_fn else None
             columns = zip(*(each.rows for each in variants.values()), strict=False)
@@ -407,6 +408,19 @@ class Inputs:
         """The columns whose first demanding op takes text, or numbers."""
         chains = (chain for view in self.views.values() for chain in view.chains)
         return {name for chain in chains if chain.takes == wanted for name in chain.from_columns}
+
+
+def _by_split(
+    recipe: Recipe, listed: Sequence[Sequence[Partition]]
+) -> tuple[Recipe, Sequence[Sequence[Partition]]]:
+    found = [
+        (number, *each)
+        for number, source in enumerate(recipe.sources)
+        for each in source.by_split(listed[number], recipe.split is not None)
+    ]
+    if all(source is recipe.sources[number] for number, source, _ in found):
+        return recipe, listed
+    return recipe.by_split([each[:2] for each in found]), [each[2] for each in found]
 
 
 def _columns_of(steps: Iterable[RowStep]) -> set[str]:

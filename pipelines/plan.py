@@ -32,7 +32,7 @@ from shardmill.pipelines.unbounded import refuse_large_joins
 from shardmill.recipe.model import Recipe
 from shardmill.recipe.variants import BASE
 from shardmill.transforms.derivations import Derivations
-from shardmill.transforms.feature import Chain, Feature, chains_of, output_schema
+from shardmill.transforms.feature import Chain, Feature, chains_of, output_schema, stored_among
 from shardmill.transforms.op import FOLD
 from shardmill.transforms.rows.join import Join
 from shardmill.transforms.rows.steps import key_of
@@ -177,8 +177,9 @@ class Plan:
                 if recipe.output.pack and len(self.inputs.views) > 1:
                     problem = "variants share one copy of the rows, and would each pack them anew."
                     raise RecipeError(f"{problem} Call pack in the loader instead.", ("pack",))
-                for schema in schemas:
-                    recipe.output.check_schema(schema)
+                for view, schema in zip(self.views.values(), schemas, strict=True):
+                    names = (chain.name for chain in stored_among(view.chains))
+                    recipe.output.check_schema(pa.schema(map(schema.field, names)))
 
 
 def with_wider_types(plan: Plan, attempt: Callable[[Plan], T], most: int = 1000) -> T:
@@ -332,8 +333,8 @@ def _whole_views(inputs: Inputs, schemas: Sequence[pa.Schema]) -> dict[str, View
         dropped, own = inputs.variants[name].dropped, {chain.name: chain for chain in view.chains}
         others = {chain.name: chain for chain in (*kept, *added) if chain.name not in dropped}
         chains = others | own if kept else own | others | own
-        if not chains:
-            raise RecipeError("no feature is left.", inputs.variants[name].at)
+        if not stored_among(chains.values()):
+            raise RecipeError("no feature is left to store.", inputs.variants[name].at)
         columns = (column for chain in chains.values() for column in chain.columns)
         derivations = Derivations.of(inputs.shared_rows, schemas, columns)
         views[name] = replace(view, chains=list(chains.values()), derivations=derivations)

@@ -5,9 +5,10 @@ two halves: `select` runs the row steps, and `apply` runs the transform. A pass 
 needs only the first, and serving only the second.
 """
 
+import functools
 import itertools
 import types
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -117,7 +118,7 @@ class Processor:
             steps, schema = derivations.way_to(columns, transform.archive.joined_table, given)
         else:
             schema = pa.schema(map(transform.input_schema.field, columns))
-        return cls(schema, steps, transform=transform, features=features)
+        return cls(schema, steps, transform=transform, features=list(names))
 
     @property
     def tables_key(self) -> str:
@@ -141,14 +142,29 @@ class Processor:
         return replace(self.up_to(steps[:-1]), skipped=frozenset(skipped))
 
     def process(
-        self, chunk: Chunk, lookups: Lookups = NO_LOOKUPS, source: int | None = None
+        self,
+        chunk: Chunk,
+        lookups: Lookups = NO_LOOKUPS,
+        source: int | None = None,
+        recall: Callable[[Chunk], Iterable[Chunk]] | None = None,
     ) -> Iterator[Processed]:
-        """Both halves, in pieces whose features fit in memory. There is at least one."""
-        assert self.transform is not None
+        """Both halves, in pieces whose features fit in memory. There is at least one.
+
+        `recall` gives the selected rows with what an earlier pass has decoded of them.
+        """
+        transform = self.transform
+        assert transform is not None
         for selected in self.select(chunk, lookups, source):
-            for number, piece in enumerate(selected.inputs.pieces(self.transform.rows_at_a_time)):
+            inputs, own = selected.inputs, range(selected.inputs.batch.num_columns)
+            parts = recall(inputs) if recall else [inputs]
+            cut = functools.partial(transform.decoder.pieces, most_rows=transform.rows_at_a_time)
+            for number, piece in enumerate(itertools.chain.from_iterable(map(cut, parts))):
                 done = self.apply(piece, lookups)
                 counts = done.counts if number else Counts.total([selected.counts, done.counts])
+                if piece.batch.num_columns > len(own):
+                    done = replace(
+                        done, inputs=replace(done.inputs, batch=done.inputs.batch.select(own))
+                    )
                 yield replace(done, counts=counts)
 
     def select(

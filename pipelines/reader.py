@@ -113,8 +113,10 @@ class TaskReader:
         """`later` is as for `Scan.read`."""
         if self.checksums and not self.scan.sources[task.source].replays_in_order:
             read = self.checksums.read(self.scan, task, later)
-        else:
+        elif self.is_numbered:
             read = self.scan.read(task, later)
+        else:
+            return coalesce(self.scan.read_rows(task, later), task.largest_partition)
         chunks = _numbered(task, read) if self.is_numbered else (chunk for _, chunk in read)
         return coalesce(chunks, task.largest_partition)
 

@@ -21,7 +21,8 @@ from shardmill.pipelines.summaries import (
     RowScreen,
 )
 from shardmill.pipelines.tally import Tally, check_bad_rows, describe
-from shardmill.transforms.feature import Chain, Known
+from shardmill.transforms.decoder import Decoder
+from shardmill.transforms.feature import Chain, Known, stored_among
 from shardmill.transforms.statistics.passes import passes_of
 from shardmill.units import count_of
 
@@ -128,7 +129,9 @@ class SourceSample:
         views = self.plan.views.values()
         chains = [replace(chain, selection=view.rows) for view in views for chain in view.chains]
         screen = RowScreen(self.processor, self.plan.schema, chains, known)
-        return [reject for chunk in chunks for reject in screen.screened(chunk).rejects]
+        decoder = Decoder.of(stored_among(chains), self.plan.schema, known)
+        pieces = (piece for chunk in chunks for piece in decoder.pieces(chunk))
+        return [reject for piece in pieces for reject in screen.screened(piece).rejects]
 
     def _check_bad_rows(self, refused: list[Reject]) -> None:
         count, allowed = self.tally.rejected + len(refused), self.plan.recipe.bad_rows

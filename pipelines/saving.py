@@ -26,7 +26,7 @@ from shardmill.pipelines.stages import Reduce, Stage, State
 from shardmill.pipelines.tally import spread_rows
 from shardmill.pipelines.write import Target, transform_in
 from shardmill.recipe.variants import BASE
-from shardmill.transforms.feature import Known
+from shardmill.transforms.feature import Known, stored_among
 from shardmill.transforms.rows.steps import key_of
 from shardmill.transforms.sharing import shared
 from shardmill.transforms.transform import FittedTransform
@@ -133,8 +133,9 @@ def stage_drafts(
     chains = {name: view.chains for name, view in views.items()}
     stops, placements, fits = {}, {}, {}
     if len(chains) > 1:
-        stops = choose_stops(chains, some_rows(), known, functools.partial(encoded_size, sink))
-        placements = place(chains, stops, {name: key_of(v.rows) for name, v in views.items()})
+        stored = {name: stored_among(own) for name, own in chains.items()}
+        stops = choose_stops(stored, some_rows(), known, functools.partial(encoded_size, sink))
+        placements = place(stored, stops, {name: key_of(v.rows) for name, v in views.items()})
     for name, own in chains.items():
         staged = _staged(
             folder, FittedTransform.draft(own, schema, known, stops, views[name].derivations)

@@ -5,6 +5,7 @@ the number of workers.
 """
 
 import functools
+import itertools
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,13 +15,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from shardmill.arrow.types import is_bytes
 from shardmill.chunks import Chunk, Fault, Reject
 from shardmill.errors import DataError
 from shardmill.pipelines import exchange
 from shardmill.pipelines.exchange import Bucket, Spill
 from shardmill.pipelines.processor import NO_LOOKUPS, Lookups, Processor
 from shardmill.pipelines.stages import Exchange, Reduce, Stage, State
-from shardmill.transforms.feature import Chain, Known
+from shardmill.transforms.decoder import Decoder
+from shardmill.transforms.feature import Chain, Known, stored_among
 from shardmill.transforms.rows.steps import Steps, key_of
 from shardmill.transforms.statistics.passes import (
     BatchSummarizer,
@@ -47,6 +50,10 @@ def _by_selection(items: Iterable[Any]) -> list[tuple[Steps, list[Any]]]:
     return [(own[0].selection, own) for own in groups.values()]
 
 
+def _is_all_media(chain: Chain, schema: pa.Schema) -> bool:
+    return 0 < chain.media_steps == len(chain.steps) and is_bytes(schema.field(chain.column).type)
+
+
 class RowScreen:
     """Takes out the rows that an op of any variant that has them would refuse."""
 
@@ -60,7 +67,8 @@ class RowScreen:
     ) -> None:
         self._processor = processor
         self._screens = [
-            (rows, Screen(own, schema, known, uses_kernels)) for rows, own in _by_selection(chains)
+            (rows, Screen(own, schema, known, uses_kernels))
+            for rows, own in _by_selection(stored_among(chains))
         ]
 
     def screened(self, chunk: Chunk, lookups: Lookups = NO_LOOKUPS) -> Chunk:
@@ -95,6 +103,17 @@ class PassSummarizer:
         given = processor, schema, fit_pass.screened or chains, fit_pass.known_to_screen(known)
         self._make_screen = functools.cache(functools.partial(RowScreen, *given, uses_kernels))
         self._lock = threading.Lock()
+        users = [chain for need in fit_pass.needs for chain, _ in need.users]
+        needed = [*users, *fit_pass.screened]
+        self.decoder = Decoder.of(needed, schema, known)
+        finished = (
+            [c for c in stored_among(chains) if _is_all_media(c, schema)]
+            if self.decoder.carriers
+            else []
+        )
+        self.for_writing = Decoder.of(finished, schema, known).carriers
+        """Of the features that cost little more to make in this pass, and much to make again."""
+        self.whole_decoder = Decoder.of([*needed, *finished], schema, known)
 
     def summarize(
         self,
@@ -103,7 +122,7 @@ class PassSummarizer:
         on_rejects: OnRejects = len,
     ) -> Summaries:
         running = RunningSummaries()
-        for chunk in chunks:
+        for chunk in itertools.chain.from_iterable(map(self.decoder.pieces, chunks)):
             self._add(running, chunk, lookups, on_rejects)
         return running.result()
 

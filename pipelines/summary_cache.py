@@ -1,9 +1,10 @@
 """Keeps each partition's summaries in the cache, so that a later fit reads only what is new."""
 
 import contextlib
+import functools
 import itertools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from shardmill.arrow.hashing import digest, seed_from
@@ -12,6 +13,7 @@ from shardmill.errors import ShardmillError
 from shardmill.io_connectors.files.source import FilePartition
 from shardmill.io_connectors.scan import Recalled, Task
 from shardmill.io_connectors.source import Partition, lacks_version
+from shardmill.pipelines.decoded import DecodedWriter
 from shardmill.pipelines.job import Job, Work
 from shardmill.pipelines.lookups import keyed_in
 from shardmill.pipelines.plan import Plan
@@ -20,6 +22,7 @@ from shardmill.pipelines.stages import State
 from shardmill.pipelines.summaries import PassSummarizer
 from shardmill.pipelines.tally import Tally
 from shardmill.pipelines.tasks import new_tasks
+from shardmill.threads import flat_map_ahead
 from shardmill.transforms.feature import Chain
 from shardmill.transforms.rows.steps import key_of
 from shardmill.transforms.sharing import shared
@@ -55,14 +58,15 @@ class _Cached:
         return cls(read, rejected, first_reject, parts)
 
 
-def units_of(task: Task, files: frozenset[str] | None) -> Iterator[Task]:
+def units_of(task: Task, files: frozenset[str] | None, are_rows: bool = False) -> Iterator[Task]:
     """The partitions that statistics come from, each alone unless there are very many small ones.
 
     A group of those ends after a name with a certain hash, so a new file disturbs only its own.
+    Partitions that `are_rows`, one each, always count as such.
     """
     start = 0
-    is_small = [each.size < _SMALL_PARTITION for each in task.partitions]
-    are_grouped = sum(is_small) > _MOST_SMALL_PARTITIONS
+    is_small = [are_rows or each.size < _SMALL_PARTITION for each in task.partitions]
+    are_grouped = are_rows or sum(is_small) > _MOST_SMALL_PARTITIONS
     paths = (each.file.path if isinstance(each, FilePartition) else "" for each in task.partitions)
     chosen = [*(files is None or path in files for path in paths), False]
     for stop, partition in enumerate(task.partitions, 1):
@@ -85,25 +89,29 @@ class CachedPass:
     chains: Sequence[Chain]
     fit_pass: FitPass
     number: int
+    is_for_writing: bool = False
+    """Whether a pass that writes follows, and can use what this one has decoded."""
 
     def summarize(self, work: Work, tally: Tally, state: State) -> Summaries:
-        units = list(units_of(work.task, self.files))
+        source = self.job.reader.scan.sources[work.task.source]
+        units = list(units_of(work.task, self.files, source.has_a_row_a_partition))
         later = [each for unit in units for each in unit.partitions]
         keys = {need.key: need.cache_key(state.known) for need in self.fit_pass.needs}
         screen_key = self.fit_pass.screen_key(state.known)
 
         def of_unit(unit: Task) -> Summaries:
             del later[: len(unit.partitions)]
-            return self._of_unit(replace(work, task=unit), later, tally, state, keys, screen_key)
+            read = functools.partial(self._read, later, state, decoded)
+            return self._of_unit(replace(work, task=unit), read, tally, keys, screen_key)
 
-        return merge_all(self.fit_pass.needs, map(of_unit, units))
+        with DecodedWriter(self.job, work.task) as decoded:
+            return merge_all(self.fit_pass.needs, map(of_unit, units))
 
     def _of_unit(
         self,
         unit: Work,
-        later: Sequence[Partition],
+        read: Callable[[Work, Tally, FitPass], Summaries],
         tally: Tally,
-        state: State,
         need_keys: Mapping[str, str],
         screen_key: str,
     ) -> Summaries:
@@ -129,7 +137,7 @@ class CachedPass:
             tally.add_known(Counts(read=cached.read, rejected=cached.rejected), cached.first_reject)
             return found
         own = Tally(job.bad_rows, within=tally)
-        fresh = self._read(unit, later, own, state, replace(self.fit_pass, needs=missing))
+        fresh = read(unit, own, replace(self.fit_pass, needs=missing))
         # Later passes depend on earlier statistics, so their other summaries are out of date.
         kept = {k: data for k, data in stored.items() if self.number == 1 or k in keys.values()}
         for need in missing:
@@ -148,7 +156,13 @@ class CachedPass:
         return replace(unit, lookups={key: unit.lookups[key] for key in keys}).lookups_key
 
     def _read(
-        self, unit: Work, later: Sequence[Partition], tally: Tally, state: State, fit_pass: FitPass
+        self,
+        later: Sequence[Partition],
+        state: State,
+        decoded: DecodedWriter,
+        unit: Work,
+        tally: Tally,
+        fit_pass: FitPass,
     ) -> Summaries:
         processor, source = self.job.processor, unit.task.source
         summarizer = shared(
@@ -158,6 +172,9 @@ class CachedPass:
             ),
         )
         chunks = self.job.selected(unit, tally, later)
+        if self.is_for_writing and summarizer.for_writing:
+            chunks = flat_map_ahead(summarizer.whole_decoder.pieces, chunks, unit.threads)
+            chunks = (decoded.add(chunk, summarizer.for_writing) for chunk in chunks)
         own = (chunk.keep(processor.in_split(self.split, source, chunk.batch)) for chunk in chunks)
         return summarizer.summarize(own, unit.lookups, tally.reject)
 

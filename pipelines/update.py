@@ -40,7 +40,7 @@ from shardmill.pipelines.write import Target, commit_fit_stage, write_stages
 from shardmill.recipe.model import differing_keys
 from shardmill.threads import usable_cores
 from shardmill.transforms import sharing
-from shardmill.transforms.feature import Chain, kinds_of
+from shardmill.transforms.feature import Chain, kinds_of, stored_among
 from shardmill.transforms.kernel import has_kernels, may_have_kernels
 from shardmill.transforms.rows.steps import key_of
 from shardmill.transforms.statistics.passes import needs_by_pass
@@ -292,7 +292,7 @@ class Update:
         folded = tuple(plan.inputs.folded) or None
         saver, kinds = Saver(job, target, plan.views, tasks, folded), kinds_of(plan.schema)
         if fits:
-            stages += [*fit_stages(job, plan, recalled or tasks), saver.draft_stage()]
+            stages += [*fit_stages(job, plan, recalled or tasks, writes), saver.draft_stage()]
         if job.uses_kernels and _is_for_kernels(
             plan.inputs, plan.chains, lambda c: has_kernels(c, c.types(kinds, plan.inputs.loaded))
         ):
@@ -300,7 +300,9 @@ class Update:
         elif fits:
             stages.append(saver.graph_stage())
         if writes:
-            return stages + write_stages(job, target, tasks, plan.chains, saver.check_stage())
+            return stages + write_stages(
+                job, target, tasks, stored_among(plan.chains), saver.check_stage()
+            )
         return [*stages, saver.check_stage(), commit_fit_stage(job, target)]
 
     def _job(self, run_id: str) -> Job:
@@ -366,10 +368,13 @@ class Update:
 
 
 def _is_for_kernels(inputs: Inputs, chains: Sequence[Chain], has: Callable[[Chain], bool]) -> bool:
-    """Whether kernels make all features that have ops, so that the writing needs no graph."""
-    with_ops = [chain for chain in chains if not chain.is_kept]
+    """Whether kernels make the stored features that have a graph, so that writing needs none."""
+    with_ops = [c for c in stored_among(chains) if any(step.is_in_graph for step in c.steps)]
     is_one_transform = len(inputs.views) == 1 and not inputs.preprocessing
-    return is_one_transform and bool(with_ops) and all(map(has, with_ops))
+    has_graph = any(
+        step.is_in_graph for chain in chains if not chain.is_kept for step in chain.steps
+    )
+    return is_one_transform and has_graph and all(has(c) for c in with_ops if not c.is_kept)
 
 
 def refuse_other_recipe(folder: DatasetFolder, ours: dict[str, Any], earlier: Manifest) -> None:

@@ -27,6 +27,7 @@ from shardmill.io_connectors.format import Sink
 from shardmill.io_connectors.output import Output
 from shardmill.io_connectors.scan import Task
 from shardmill.io_connectors.source import Partition
+from shardmill.pipelines.decoded import DecodedReader
 from shardmill.pipelines.exchange import Spill
 from shardmill.pipelines.job import Job, TaskReport, Work, with_sample
 from shardmill.pipelines.processor import Processed, Processor
@@ -187,7 +188,9 @@ class _TaskWriter:
         rejects = target.rejects()
         with contextlib.ExitStack() as unfinished:
             unfinished.callback(rejects.discard)
-            process = functools.partial(_encoded, processor, work, how[0], schema.names)
+            decoded = DecodedReader(job, work.task, bool(transform.decoder.carriers))
+            unfinished.callback(decoded.remove)
+            process = functools.partial(_encoded, processor, work, decoded, how[0], schema.names)
             for done, parts in flat_map_ahead(process, job.chunks(work.task), work.threads):
                 tally.add(done.counts, done.rejects)
                 tally.keep_sample(done.inputs.batch)
@@ -242,10 +245,15 @@ class _TaskWriter:
 
 
 def _encoded(
-    processor: Processor, work: Work, sink: Sink, columns: Sequence[str], chunk: Chunk
+    processor: Processor,
+    work: Work,
+    decoded: DecodedReader,
+    sink: Sink,
+    columns: Sequence[str],
+    chunk: Chunk,
 ) -> Iterator[tuple[Processed, dict[str, Iterator[Encoded]]]]:
     """Each split's first part is encoded already, which is mostly all of it."""
-    for done in processor.process(chunk, work.lookups, work.task.source):
+    for done in processor.process(chunk, work.lookups, work.task.source, decoded.recall):
         assert done.rows is not None
         done = replace(done, rows=done.rows.select(columns))
         splits = processor.by_split(work.task.source, done).items()

@@ -1,12 +1,13 @@
 """A feature as a recipe states it, and the chain of steps that computes it."""
 
 import functools
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 import pyarrow as pa
-from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator
+from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, StrictBool
 
 from shardmill.arrow.hashing import digest
 from shardmill.arrow.padding import with_ids, with_pad_id
@@ -14,6 +15,7 @@ from shardmill.arrow.types import type_name
 from shardmill.errors import KeyPath, RecipeError, quote, under
 from shardmill.options import OneOrMore, Options, Plugin
 from shardmill.transforms.op import FOLD, OPS, ArrowOp, Given, GraphOp, Op, Statistics, ValueType
+from shardmill.transforms.ops.media import MediaOp
 from shardmill.transforms.ops.pick import Pick
 from shardmill.transforms.rows.steps import RowStep, key_of
 from shardmill.transforms.stack import Stack
@@ -31,6 +33,8 @@ class Feature(Options):
     """A source column, or several that make a vector. By default the feature's own name."""
     ops: tuple[Annotated[Op, PlainValidator(OPS.parse), PlainSerializer(Plugin.as_entry)], ...] = ()
     """Applied in order. With none, the column is kept exactly."""
+    store: StrictBool = True
+    """If false, it is fitted and served, but the rows do not have it."""
 
 
 def _empty_if_none(value: object) -> object:
@@ -140,6 +144,15 @@ class Chain:
         return bool(first and first.takes_categories)
 
     @property
+    def is_stored(self) -> bool:
+        return self.entry.get("store", True)
+
+    @functools.cached_property
+    def media_steps(self) -> int:
+        """How many of its first steps work on images or sounds."""
+        return len(list(itertools.takewhile(lambda s: isinstance(s.op, MediaOp), self.steps)))
+
+    @property
     def is_kept(self) -> bool:
         """Whether it has no ops, and so bypasses the graph."""
         return all(isinstance(step.op, Stack) for step in self.steps)
@@ -223,6 +236,10 @@ def _shared_groups(chains: Sequence[Chain]) -> dict[str, str]:
         )
         for name, own in members.items()
     }
+
+
+def stored_among(chains: Iterable[Chain]) -> list[Chain]:
+    return [chain for chain in chains if chain.is_stored]
 
 
 def kinds_of(schema: pa.Schema) -> dict[str, pa.DataType]:

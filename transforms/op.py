@@ -48,6 +48,8 @@ class ValueType:
     """Of each field, where an op gives several outputs."""
     are_labels: bool = False
     """Whether each is a token that a model learns to predict from those before it, or -100."""
+    rate: int | None = None
+    """If they are the samples of a sound, how many there are in a second."""
 
     @classmethod
     def of_outputs(cls, outputs: Mapping[str, "ValueType"]) -> "ValueType":
@@ -111,6 +113,19 @@ class Result:
     `FAULT + why`, of values that make it a bad row. A second line of `why` is advice."""
     faults: Mapping[int, str] = field(default_factory=dict)
     """The `why` of bad rows by their number, where each row may have its own."""
+
+    def as_struct(self) -> pa.StructArray:
+        """One column, which stays with its rows when those are filtered."""
+        faults = pa.array(map(self.faults.get, range(len(self.column))), pa.string())
+        fields = {"": self.column, FAULT: faults, **self.tallies}
+        return pa.StructArray.from_arrays(list(fields.values()), list(fields))
+
+    @classmethod
+    def from_struct(cls, struct: pa.StructArray) -> "Result":
+        column, faults, *tallies = struct.flatten()
+        found = {row: why for row, why in enumerate(faults.to_pylist()) if why}
+        counts = (each.to_numpy() for each in tallies)
+        return cls(column, dict(zip(struct.type.names[2:], counts, strict=True)), found)
 
 
 class Op(Plugin):

@@ -1,4 +1,4 @@
-"""Runs chains on batches, in stages: a run of graph ops is one stage, and any other op another."""
+"""Runs chains on batches, in stages: a run of graph ops, a run of media ops, or one other op."""
 
 import contextlib
 import functools
@@ -17,12 +17,14 @@ from shardmill.errors import RecipeError, list_names, quote
 from shardmill.transforms.feature import Chain, Known
 from shardmill.transforms.kernel import Kernels, has_kernels
 from shardmill.transforms.op import FAULT, FOLD, NOTE, ArrowOp, Given, GraphOp, Result
+from shardmill.transforms.ops.media import MediaOp, MediaStage
 from shardmill.transforms.stack import stack_exactly
 from shardmill.transforms.tensorflow.calls import ArgumentNames, Call, argument_names, function_name
 from shardmill.transforms.tensorflow.graph import Graph
 from shardmill.transforms.tensorflow.joint_call import JointCall
+from shardmill.units import count_of
 
-_MOST_VALUES_ADDED = 1 << 23
+MOST_VALUES_ADDED = 1 << 23
 _MOST_SHOWN = 11
 
 Cut = tuple[int, str | None]
@@ -37,6 +39,11 @@ class Stage:
     run: Callable[[Sequence[pa.Array]], Result]
     end: int
     """How many of the chain's steps are done after it."""
+
+    @functools.cached_property
+    def carrier(self) -> str:
+        """The column in which rows may carry its result. No source column has a NUL in its name."""
+        return f"\0{self.key}"
 
 
 @dataclass(frozen=True)
@@ -73,7 +80,7 @@ def carried(kind: pa.DataType) -> pa.DataType:
 def rows_at_a_time(chains: Iterable[Sequence[Given]]) -> int:
     """Bounds the memory of ops such as `one_hot`, whose output dwarfs their input."""
     sizes = ([math.prod(inner_shape(given.type.kind)) for given in types] for types in chains)
-    return max(_MOST_VALUES_ADDED // max(sum(max(own) - own[0] for own in sizes), 1), 1)
+    return max(MOST_VALUES_ADDED // max(sum(max(own) - own[0] for own in sizes), 1), 1)
 
 
 def cuts_of(
@@ -84,6 +91,11 @@ def cuts_of(
     if chain.is_kept:
         return [(len(steps), None)] if steps else []
     for end, step in enumerate(steps, 1):
+        if (
+            end != stored_at
+            and [isinstance(s.op, MediaOp) for s in steps[end - 1 : end + 1]] == [True] * 2
+        ):
+            continue
         if not step.is_in_graph:
             cuts.append((end, None))
         elif end in (len(steps), stored_at) or not steps[end].is_in_graph:
@@ -123,6 +135,11 @@ def route(
             run = functools.partial(graph(call).on_arrow, call)
         elif isinstance(op, GraphOp) and not chain.is_kept:
             run = Kernels(call.steps, types, call.kind)
+        elif isinstance(op, MediaOp):
+            own = zip(call.steps, types, strict=True)
+            run = MediaStage(
+                [(s.key, s.op, given) for s, given in own if isinstance(s.op, MediaOp)], call.kind
+            )
         elif isinstance(op, ArrowOp):
             run = op.prepare(types[0])
             run = run if op.is_built_in else functools.partial(_checked, op, run, call.kind)
@@ -188,7 +205,11 @@ def run_routes(
         column = sources[own.column]
         for stage in own.stages:
             if stage.key not in done:
-                done[stage.key] = stage.run([column, *(sources[other] for other in stage.others)])
+                done[stage.key] = (
+                    Result.from_struct(sources[stage.carrier])
+                    if stage.carrier in sources
+                    else stage.run([column, *(sources[other] for other in stage.others)])
+                )
             column = done[stage.key].column
             _record(outcome, name, done[stage.key], own, sources)
         outcome.columns[name] = column
@@ -216,10 +237,16 @@ def _record(
 
 def _fault(reason: str, row: int, own: Route, sources: Mapping[str, pa.Array]) -> Fault:
     """Shows all columns of `from`, since any of them may be to blame."""
-    why, _, advice = reason.partition("\n")
     values = (sources[name][row].as_py() for name in (own.column, *own.beside[:_MOST_SHOWN]))
-    shown = ", ".join("null" if value is None else quote(value) for value in values)
+    shown = ", ".join(map(_shown, values))
     if not own.beside:
-        return Fault(f"{shown} {why}", own.column.lstrip("\0"), advice or None)
+        return Fault.of(shown, reason, own.column.lstrip("\0"))
     shown += ", ..." * (len(own.beside) > _MOST_SHOWN)
-    return Fault(f"[{shown}] {why}", list_names((own.column, *own.beside)), advice or None)
+    return Fault.of(f"[{shown}]", reason, list_names((own.column, *own.beside)))
+
+
+def _shown(value: object) -> str:
+    """The first bytes of a file would tell nothing."""
+    if isinstance(value, bytes) and (not value or b"\0" in value[:64]):
+        return f"the value of {count_of(len(value), 'byte')}"
+    return "null" if value is None else quote(value)

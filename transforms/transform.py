@@ -25,6 +25,7 @@ from shardmill.dataset.transform_folder import extract_graph
 from shardmill.errors import DataError, UsageError, quote
 from shardmill.frameworks import tensorflow_text
 from shardmill.transforms import program
+from shardmill.transforms.decoder import Decoder
 from shardmill.transforms.derivations import Derivations
 from shardmill.transforms.feature import Chain, Feature, Known, kinds_of, output_schema
 from shardmill.transforms.kernel import has_kernels
@@ -240,8 +241,19 @@ class FittedTransform:
         }
 
     @functools.cached_property
-    def output_schema(self) -> pa.Schema:
+    def served_schema(self) -> pa.Schema:
         return output_schema(self.chains.values(), self.input_schema, self.known)
+
+    @functools.cached_property
+    def output_schema(self) -> pa.Schema:
+        """The features that rows have."""
+        return pa.schema(each for each in self.served_schema if self.chains[each.name].is_stored)
+
+    @functools.cached_property
+    def decoder(self) -> Decoder:
+        return Decoder(
+            self.route(n) for n in self.output_schema.names if self.chains[n].media_steps
+        )
 
     @property
     def ops(self) -> list[Op]:
@@ -253,7 +265,7 @@ class FittedTransform:
 
     @functools.cached_property
     def rows_at_a_time(self) -> int:
-        return program.rows_at_a_time(self.types(name) for name in self.chains)
+        return program.rows_at_a_time(self.types(name) for name in self.output_schema.names)
 
     def types(self, feature: str) -> list[Given]:
         return self.chains[feature].types(self._kinds, self.known)
@@ -277,7 +289,7 @@ class FittedTransform:
 
     def apply(self, batch: pa.RecordBatch, features: Iterable[str] | None = None) -> Applied:
         """The batch needs only the columns that the features read, with the fitted types."""
-        names = self.chains if features is None else features
+        names = self.output_schema.names if features is None else features
         is_request = self._serves and 0 < len(batch) <= _MOST_ROWS_OF_A_REQUEST
         routes, joint = (
             self._for_requests(tuple(names)) if is_request else (self._routes_of(names), None)

@@ -116,12 +116,25 @@ def _without_stand_ins(values: pa.Array) -> pa.Array:
     return spread(values.filter(~nulls), nulls)
 
 
-def as_numbers(column: pa.Array, per_element: bool) -> Array:
+def element_count(kind: pa.DataType, per_element: bool, per_channel: bool = False) -> int:
+    """How many positions of a fixed shape have statistics of their own."""
+    shape = inner_shape(kind)
+    return math.prod(shape[-1:] if per_channel else shape if per_element else ())
+
+
+def shape_of_statistic(kind: pa.DataType, count: int) -> tuple[int, ...]:
+    """Of one with an entry for all values, for each element, or for each channel."""
+    shape = inner_shape(kind)
+    return () if count == 1 else shape if count == math.prod(shape) else shape[-1:]
+
+
+def as_numbers(column: pa.Array, per_element: bool, per_channel: bool = False) -> Array:
     """A column's numbers as float64 with NaN for null, in the shape (values, elements).
 
-    With `per_element`, each position of a fixed shape is an element. Otherwise there is one.
+    With `per_element`, each position of a fixed shape is an element, and with `per_channel` each
+    position of its last axis. Otherwise there is one.
     """
-    size = math.prod(inner_shape(column.type)) if per_element else 1
+    size = element_count(column.type, per_element, per_channel)
     values = innermost(column)
     values = to_form(values) if pa.types.is_temporal(values.type) else values
     if values.type not in _FORM_TYPES:

@@ -1,5 +1,6 @@
 """One stored copy of the rows for all variants: what it holds, and the way on from there."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -12,6 +13,7 @@ from shardmill.arrow.types import element_type
 from shardmill.chunks import Fault
 from shardmill.dataset.manifest import Placement
 from shardmill.transforms import program
+from shardmill.transforms.decoder import Decoder
 from shardmill.transforms.feature import Chain, Known, kinds_of
 from shardmill.transforms.transform import Applied, FittedTransform
 
@@ -138,6 +140,15 @@ class SharedCopy:
         self._excluded.pop(None, None)
         self.rows_at_a_time = min(each.transform.rows_at_a_time for each in variants.values())
 
+    @functools.cached_property
+    def decoder(self) -> Decoder:
+        return Decoder(self._routes().values())
+
+    def _routes(self) -> dict[str, program.Route]:
+        return {
+            name: self._first.route(name).until(stop) for name, (_, stop) in self._advanced.items()
+        }
+
     @property
     def output_schema(self) -> pa.Schema:
         kinds = kinds_of(self._first.input_schema)
@@ -152,10 +163,7 @@ class SharedCopy:
 
     def apply(self, batch: pa.RecordBatch, members: Mapping[str, Mask]) -> Applied:
         """`members` marks each variant's rows. A row that any of its variants refuses is bad."""
-        routes = {
-            name: self._first.route(name).until(stop) for name, (_, stop) in self._advanced.items()
-        }
-        outcome = program.run_routes(routes, batch)
+        outcome = program.run_routes(self._routes(), batch)
         columns = {own: outcome.columns[name] for name, (own, _) in self._advanced.items()}
         columns |= {own: batch[name] for own, name in self._raw.items()}
         for own, variant in self._excluded.items():
@@ -174,9 +182,8 @@ class SharedCopy:
             transform, risky = variant.transform, []
             for feature, own in transform.archive.description.features.items():
                 key = digest(feature, own.entry, own.statistics, variant.placement.excluded)
-                if key not in tried and any(
-                    end > variant.start_of(feature) for end in own.refusing
-                ):
+                is_risky = any(end > variant.start_of(feature) for end in own.refusing)
+                if key not in tried and is_risky and transform.chains[feature].is_stored:
                     tried.add(key)
                     risky.append(feature)
             rows = np.flatnonzero(members[name])

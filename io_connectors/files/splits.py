@@ -1,8 +1,9 @@
 """Which split a file belongs to: by its name, and among the sources that match it."""
 
+import itertools
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from shardmill import storage
@@ -36,6 +37,13 @@ def split_named_in(path: str) -> str | None:
         if len(found) == 1:
             return found.pop()
     return None
+
+
+def common_folder(paths: Collection[str]) -> str:
+    """The deepest folder that holds all the files, with its last slash."""
+    first, last = (pick(paths).split("/")[:-1] for pick in (min, max))
+    shared = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, last, strict=False))
+    return "".join(f"{name}/" for name, _ in shared)
 
 
 def rows_of(source: Source[Any], path: str) -> FileRows:

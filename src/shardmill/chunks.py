@@ -54,6 +54,12 @@ class Fault:
     found: pa.DataType | None = None
     """The value's own type, where the fault is that it does not fit its column's."""
 
+    @classmethod
+    def of(cls, value: str, why: str, column: str) -> "Fault":
+        """`why` reads on from the value, and a second line of it is advice."""
+        reason, _, advice = why.partition("\n")
+        return cls(f"{value} {reason}", column, advice or None)
+
 
 @dataclass(frozen=True)
 class Reject:

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.arrow.arrays import batch_of
+from shardmill.chunks import Chunk
 from shardmill.dataset.folder import DatasetFolder
 from shardmill.dataset.reader import StoredSplit
 from shardmill.dataset.shards import ShardSeries
@@ -23,7 +24,8 @@ from shardmill.pipelines.sample import take_spread_sample
 from shardmill.pipelines.saving import encoded_size
 from shardmill.recipe.variants import BASE
 from shardmill.threads import usable_cores
-from shardmill.transforms.feature import Chain, Known, kinds_of
+from shardmill.transforms.decoder import Decoder
+from shardmill.transforms.feature import Chain, Known, kinds_of, stored_among
 from shardmill.transforms.program import partial_routes, rows_at_a_time, run_routes
 from shardmill.transforms.variants import choose_stops
 
@@ -67,7 +69,8 @@ def estimate(plan: Plan) -> dict[str, Any]:
     for name, view in plan.views.items():
         own = plan.processor.filter(view.rows, batch)
         trial = try_columns(
-            own if len(own) else batch, {c.name: (c, len(c.steps)) for c in view.chains}
+            own if len(own) else batch,
+            {c.name: (c, len(c.steps)) for c in stored_among(view.chains)},
         )
         count = rows * len(own) / len(batch)
         left = shared and max(trial.transforming - shared.transforming, 0)
@@ -115,10 +118,11 @@ def _shared_columns(
     plan: Plan, batch: pa.RecordBatch, known: Known
 ) -> dict[str, tuple[Chain, int]]:
     sink = (plan.recipe.output or Output(path=".")).format
-    chains = {name: view.chains for name, view in plan.views.items()}
+    chains = {name: stored_among(view.chains) for name, view in plan.views.items()}
     stops = choose_stops(chains, batch, known, partial(encoded_size, sink))
-    columns = {chain.name: (chain, stops[chain.name]) for chain in plan.chains if stops[chain.name]}
-    for name in (n for chain in plan.chains for n in chain.columns_after(stops[chain.name])):
+    stored = stored_among(plan.chains)
+    columns = {chain.name: (chain, stops[chain.name]) for chain in stored if stops[chain.name]}
+    for name in (n for chain in stored for n in chain.columns_after(stops[chain.name])):
         columns[f"{name}@0"] = Chain(name, name, (), {}), 0
     return {
         name.removesuffix("@0") if name[:-2] not in columns else name: each
@@ -130,7 +134,10 @@ def _trial(
     output: Output, known: Known, batch: pa.RecordBatch, stops: Mapping[str, tuple[Chain, int]]
 ) -> _Trial:
     kinds = kinds_of(batch.schema)
-    batch = batch.slice(0, rows_at_a_time(chain.types(kinds, known) for chain, _ in stops.values()))
+    chains = [chain for chain, _ in stops.values()]
+    most = rows_at_a_time(chain.types(kinds, known) for chain in chains)
+    piece = next(Decoder.of(chains, batch.schema, known).pieces(Chunk.of(batch), most))
+    batch = batch.slice(0, len(piece.batch))
     routes = partial_routes(stops, kinds, known)
     run_routes(routes, batch.slice(0, 1))
     transforming, outcome = _timed(partial(run_routes, routes, batch))

@@ -12,6 +12,14 @@ MAX_NESTING = 32
 MAX_COLUMNS = 50_000
 """Columns of a source, counting the fields of nested objects."""
 
+MAX_PIXELS = 1 << 27
+"""One image, decoded or resized."""
+
+MAX_SOUND_SECONDS = 3600
+
+MAX_SOUND_SAMPLES = 1 << 29
+"""One sound, in all its channels."""
+
 MAX_RECIPE_BYTES = 8 << 20
 
 BATCH_BYTES = 4 << 20

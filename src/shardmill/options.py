@@ -132,13 +132,13 @@ class Plugin(Options):
         return {self.name: options} if (options := self.options()) else self.name
 
 
-def _as_tuple(value: object) -> object:
+def as_tuple(value: object) -> object:
     return value if isinstance(value, list | tuple) else (value,)
 
 
 OneOrMore = Annotated[
     tuple[str, ...],
-    BeforeValidator(_as_tuple, json_schema_input_type=str | list[str]),
+    BeforeValidator(as_tuple, json_schema_input_type=str | list[str]),
     Field(min_length=1),
 ]
 """One name or a list of names."""

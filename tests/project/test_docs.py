@@ -21,6 +21,7 @@ from shardmill.io_connectors.format import SINKS
 from shardmill.io_connectors.source import SOURCES
 from shardmill.recipe.syntax import parse
 from shardmill.transforms.op import OPS
+from tests.media.files import encoded, photo, save, save_tar, sound_file, tone
 from tests.project.test_installing import ROOT
 from tests.transforms.rows.texts import prose, write
 
@@ -35,7 +36,7 @@ RAW_DATA_FEATURE_SPEC = {"price": tf.io.FixedLenFeature([], tf.float32)}
 def preprocessing_fn(inputs): return {"price": tft.scale_to_0_1(inputs["price"])}
 """
 # The other pages' programs go on from a model or a service, and are only compiled.
-PROGRAMS_RUN = {"README", "beam", "datasets", "recipes", "savers", "variants"}
+PROGRAMS_RUN = {"README", "beam", "datasets", "images-and-audio", "recipes", "savers", "variants"}
 
 
 def blocks_of(page, *kinds):
@@ -70,6 +71,15 @@ def files(tmp_path_factory):
     write(corpus / "chats.jsonl", [[{"role": "user", "content": "Hello"}]], "messages")
     page = " ".join((ROOT / "LICENSE").read_text().split()[20:200])
     (corpus / "a.jsonl.gz").write_bytes(gzip.compress(json.dumps({"text": page}).encode()))
+    for number in range(8):
+        save(
+            home / f"photos/{('train', 'test')[number // 6]}/{number % 2}/{number}.jpg",
+            photo(300, 400, number),
+        )
+        save(home / f"clips/{number}.wav", sound_file(tone(440, 1, 8000), 8000))
+    (home / "transcripts.csv").write_text("file_name,text\n1.wav,one\n2.wav,two words\n")
+    (home / "shards").mkdir()
+    save_tar(home / "shards/0.tar", {"a.jpg": encoded(photo(300, 400)), "a.txt": b"A photo"})
     (data / "holdout").mkdir()
     parquet.write_table(table, data / "holdout/a.parquet")
     (data / "reviews-1.jsonl.gz").write_bytes(

@@ -16,6 +16,8 @@ LAST_LINES = {
     "pretraining": r"1,000 of 1,210 pages, in batches of \(8, 512\)",
     "fine_tuning": r"from the baker\? Bread\.<\|im_end\|>",
     "tensor_files": r"Shape \(365, 16, 32\); the largest mean of any cell is 0\.000",
+    "images": r"test accuracy: (0\.9\d|1\.00)\nthe file shows a triangle",
+    "speech": r"heard: sol mi la re sol la",
     "series": r"1,416 windows of shape \(25, 2\); variance explained 1\.0",
     "recommendation": r"ten guesses: [89]\d%\nIds kept: True\. New items: \[2000\]",
     "fraud": r"payments: (0\.9\d|1\.00)\n.*2024-01-20: fraud\n.*2024-02-20: fine",
@@ -34,7 +36,7 @@ def test_none_is_left_out():
 def test_it_runs(name, folder, capsys):
     made = shutil.ignore_patterns("data", "out")
     copy = shutil.copytree(ROOT / "examples" / name, folder / name, ignore=made)
-    if name in ("language_model", "fine_tuning"):
+    if name in ("language_model", "fine_tuning", "speech"):
         # Other tests import TensorFlow by themselves, after which PyTorch's Triton would crash.
         printed = subprocess.check_output([sys.executable, copy / "run.py"], text=True)
     else:

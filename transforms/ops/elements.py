@@ -1,6 +1,5 @@
 """Helps ops whose statistics have an entry for each position of a vector or tensor."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.arrow.arrays import Array, Ints
-from shardmill.arrow.types import inner_shape
 from shardmill.errors import DataError
 from shardmill.transforms.op import Given, Statistics
 from shardmill.transforms.statistics.quantiles import distributions, quantile
+from shardmill.transforms.values import element_count
 
 
 def by_element(columns: Mapping[str, Any]) -> Statistics:
@@ -28,7 +27,7 @@ def refuse_empty_elements(counts: Array) -> None:
 def element_distributions(
     summary: pa.RecordBatch, given: Given, per_element: bool
 ) -> list[tuple[Array, Ints]]:
-    size = math.prod(inner_shape(given.type.kind)) if per_element else 1
+    size = element_count(given.type.kind, per_element)
     elements = list(distributions(summary, size))
     refuse_empty_elements(np.array([len(values) for values, _ in elements]))
     return elements

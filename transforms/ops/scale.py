@@ -2,13 +2,13 @@
 
 import abc
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from pydantic import BeforeValidator, Field, FiniteFloat, model_validator
 
 from shardmill import kernels
 from shardmill.arrow.arrays import Array, Mask
@@ -16,6 +16,7 @@ from shardmill.arrow.types import inner_shape, type_name
 from shardmill.errors import RecipeError, UsageError
 from shardmill.frameworks import Tensor, tf
 from shardmill.kernels.logarithm import EXPONENT_SHIFT, ROOT_OF_A_HALF, log1p_of_parts
+from shardmill.options import as_tuple
 from shardmill.transforms.kernel import ArrowColumn, KernelContext
 from shardmill.transforms.op import Given, GraphOp, Statistics, ValueType
 from shardmill.transforms.ops.elements import by_element, element_quantiles, refuse_empty_elements
@@ -24,11 +25,24 @@ from shardmill.transforms.statistics.quantiles import Quantiles
 from shardmill.transforms.statistics.summarizer import Summarizer
 from shardmill.transforms.tensorflow.columns import Column
 from shardmill.transforms.tensorflow.context import Context, too_large_for
-from shardmill.transforms.values import as_keys, rows_where, to_form
+from shardmill.transforms.values import (
+    as_keys,
+    element_count,
+    rows_where,
+    shape_of_statistic,
+    to_form,
+)
 
 _TOO_LOW = "gives log1p a value of -1 or less\nPut clip before it, or take log1p out"
 _AVERAGED = "null or NaN values became the average"
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+
+
+Numbers = Annotated[
+    tuple[FiniteFloat, ...],
+    BeforeValidator(as_tuple, json_schema_input_type=float | list[float]),
+    Field(min_length=1),
+]
 
 
 class FloatOp(GraphOp):
@@ -111,7 +125,7 @@ class Scaling(FloatOp):
         assert given.statistics is not None
         keys = given.statistics["keys"] + 1 if others else 1
         numbers = np.reshape(given.statistics[name], (keys, -1))
-        shape = inner_shape(given.type.kind) if numbers.shape[1] > 1 else ()
+        shape = shape_of_statistic(given.type.kind, numbers.shape[1])
         if values.shape[values.ndim - len(shape) :] != shape:
             raise UsageError(
                 f"{self.name} has statistics for each position of the shape {shape}, and the "
@@ -129,6 +143,8 @@ class MomentScaling(Scaling):
 
     per_element: bool = True
     """Whether each position of a vector or tensor has statistics of its own."""
+    per_channel: bool = False
+    """Gives each position of the last axis statistics of its own, over all other axes."""
     by: str | None = None
     """A source column whose values each have statistics of their own.
 
@@ -140,6 +156,9 @@ class MomentScaling(Scaling):
 
     def check_input(self, given: Given) -> None:
         super().check_input(given)
+        if self.per_channel and not inner_shape(given.type.kind):
+            advice = "Declare a type such as float32[3] under columns, or leave out per_channel."
+            raise self.refusal("values whose last axis has a fixed size", given, advice)
         if self.by and (pa.types.is_nested(key := given.others[-1]) or pa.types.is_decimal(key)):
             problem = (
                 f"by takes a column of text, integers or dates, but is given {type_name(key)}."
@@ -147,7 +166,8 @@ class MomentScaling(Scaling):
             raise RecipeError(f"{problem} Name another, or declare its type under columns.")
 
     def summarizer(self) -> Summarizer | None:
-        return (Moments if self.by is None else KeyedMoments)(per_element=self.per_element)
+        kind = Moments if self.by is None else KeyedMoments
+        return kind(per_element=self.per_element, per_channel=self.per_channel)
 
     def fit(self, summary: pa.RecordBatch, given: Given) -> Statistics:
         if self.by is None:
@@ -188,11 +208,12 @@ class MomentScaling(Scaling):
         context.note(key, positions < 0, "rows had a key with no statistics of its own")
         positions = tf.where(positions < 0, np.int64(len(keys)), positions)
         positions = tf.gather(positions, column.row_numbers()) if column.splits else positions
-        shape = [each if size > 1 else 1 for each in inner_shape(context.given.type.kind)]
+        own = shape_of_statistic(kind := context.given.type.kind, size)
+        shape = [*[1] * (len(inner_shape(kind)) - len(own)), *own]
         return [tf.gather(each.reshape(-1, *shape), positions) for each in found]
 
     def _elements(self, given: Given) -> int:
-        return math.prod(inner_shape(given.type.kind)) if self.per_element else 1
+        return element_count(given.type.kind, self.per_element, self.per_channel)
 
 
 class ZScore(MomentScaling):
@@ -200,6 +221,31 @@ class ZScore(MomentScaling):
 
     name = "z_score"
     uses = ("mean", "std")
+
+    mean: Numbers | None = None
+    """With `std`, takes the place of the fit: one number, or one for each channel."""
+    std: Numbers | None = None
+
+    @model_validator(mode="after")
+    def _has_both_or_neither(self) -> Self:
+        if self.mean or self.std:
+            if np.size(self.mean or []) != np.size(self.std or []) or self.by:
+                raise ValueError("give mean and std with as many numbers each, and without by")
+            if min(self.std or ()) <= 0:
+                raise RecipeError("this must be above 0.", ("std",))
+        return self
+
+    def check_input(self, given: Given) -> None:
+        super().check_input(given)
+        if self.mean and len(self.mean) not in (1, *inner_shape(given.type.kind)[-1:]):
+            wanted = f"a last axis of {len(self.mean)}, as its mean has"
+            raise self.refusal(wanted, given, "Give one number, or one for each channel.")
+
+    def load(self, base: str) -> Statistics | None:
+        return by_element({"mean": self.mean, "std": self.std}) if self.mean else None
+
+    def summarizer(self) -> Summarizer | None:
+        return None if self.mean else super().summarizer()
 
     def terms(self, statistic: Callable[[str], Any], where: Any) -> tuple[Any, Any, Any]:
         return statistic("mean"), statistic("std") / 2, statistic("mean")

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from shardmill.arrow.arrays import Array, Ints, unpack_lists
-from shardmill.arrow.types import is_sequence
+from shardmill import kernels
+from shardmill.arrow.arrays import Array, Ints, innermost, unpack_lists
+from shardmill.arrow.types import holds_images, inner_shape, is_sequence
 from shardmill.transforms.statistics.summarizer import Summarizer
 from shardmill.transforms.values import as_keys, as_numbers
 
@@ -21,9 +22,14 @@ class Moments(Summarizer):
     """A row for each element, with `count`, `mean`, `std`, `min` and `max`."""
 
     per_element: bool
+    per_channel: bool = False
 
     def summarize(self, column: pa.Array, *others: pa.Array) -> pa.RecordBatch:
-        numbers = as_numbers(column, self.per_element)
+        if self.per_channel and holds_images(column.type):
+            values = innermost(column)
+            if len(values) and not values.null_count:
+                return _of_pixels(values.to_numpy(), inner_shape(column.type)[-1])
+        numbers = as_numbers(column, self.per_element, self.per_channel)
         finite = np.isfinite(numbers)
         # NumPy is several times as fast without a mask.
         where, count = (
@@ -45,6 +51,15 @@ class Moments(Summarizer):
         size = len(summaries[0])
         groups = np.tile(np.arange(size), len(summaries))
         return merge_groups(pa.concat_batches(summaries), groups, size)
+
+
+def _of_pixels(values: Array, channels: int) -> pa.RecordBatch:
+    """Sums of integers are exact, so nothing is lost where they cancel."""
+    sums, squares, low, high = kernels.pixels.channel_totals(values, channels)
+    count, totals = len(values) // channels, zip(sums.tolist(), squares.tolist(), strict=True)
+    variance = np.array([(count * square - total**2) / count**2 for total, square in totals])
+    counts, ones = np.full(channels, count), np.ones(channels)
+    return _summary(counts, sums / count, variance, ones, low * ones, high * ones)
 
 
 def _or_zero(numbers: Array, where: Array | bool) -> Array:
@@ -85,9 +100,10 @@ class KeyedMoments(Summarizer):
     """As `Moments`, with the columns `key` and `element` before the others. A key may be null."""
 
     per_element: bool
+    per_channel: bool = False
 
     def summarize(self, column: pa.Array, *others: pa.Array) -> pa.RecordBatch:
-        numbers = as_numbers(column, self.per_element)
+        numbers = as_numbers(column, self.per_element, self.per_channel)
         owners, level = np.arange(len(column)), column
         while is_sequence(level.type):
             level, offsets = unpack_lists(level)

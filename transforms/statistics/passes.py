@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from shardmill.arrow.hashing import digest
 from shardmill.errors import DataError, quote
-from shardmill.transforms.feature import Chain, Known, Step, kinds_of
+from shardmill.transforms.feature import Chain, Known, Step, kinds_of, stored_among
 from shardmill.transforms.op import Statistics
 from shardmill.transforms.program import partial_routes, rows_at_a_time, run_routes
 from shardmill.transforms.rows.steps import RowStep, key_of
@@ -130,7 +130,7 @@ def passes_of(chains: Sequence[Chain], sets_rows_aside: bool) -> list[FitPass]:
     An op that follows a fitted one shows its bad rows only once that is fitted. If there are any,
     the passes are made once more without them.
     """
-    by_pass = needs_by_pass(chains)
+    by_pass, chains = needs_by_pass(chains), stored_among(chains)
     if not (sets_rows_aside and by_pass):
         return list(map(FitPass, by_pass))
     # For each op that can refuse a row, how many passes come before its values are known.

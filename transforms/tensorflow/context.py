@@ -13,14 +13,14 @@ import pyarrow as pa
 
 from shardmill import storage
 from shardmill.arrow.arrays import unpack_bytes
-from shardmill.arrow.types import element_type, inner_shape
+from shardmill.arrow.types import element_type
 from shardmill.dataset.transform_folder import write_vocabulary_asset
 from shardmill.frameworks import Tensor, tf
 from shardmill.io_connectors.formats.tfrecord import framing
 from shardmill.transforms.op import FAULT, NOTE, TOKEN, Given, Statistics
 from shardmill.transforms.statistics.counts import as_text
 from shardmill.transforms.tensorflow.columns import Column
-from shardmill.transforms.values import to_form
+from shardmill.transforms.values import shape_of_statistic, to_form
 
 
 class Resources:
@@ -147,13 +147,11 @@ class Context:
         self.refuse(column, mask, too_large_for(self.name))
 
     def by_element(self, name: str) -> Tensor:
-        """A statistic with one entry, or one for each element, shaped to go with the values."""
+        """A statistic with one entry, or one for each element or channel, shaped for the values."""
         numbers = self.arguments[name] if self.arguments else np.ravel(self.statistics[name])
         if numbers.shape[0] is None:
             return numbers
-        return tf.reshape(
-            numbers, inner_shape(self.given.type.kind) if numbers.shape[0] > 1 else ()
-        )
+        return tf.reshape(numbers, shape_of_statistic(self.given.type.kind, numbers.shape[0]))
 
     def token_positions(self, column: Column) -> Tensor:
         """`positions` among the fitted tokens."""

@@ -1,7 +1,7 @@
 """Arrow arrays as flat NumPy buffers, and batches as bytes, with no Python object per value."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -116,6 +116,52 @@ def pack_tensors(values: pa.Array, rows: int, shape: tuple[int, ...]) -> pa.Arra
         length = rows * math.prod(shape[:axis])
         values = pa.Array.from_buffers(kind, length, [None], children=[values])
     return values
+
+
+def pack_arrays(arrays: Sequence[Array], kind: pa.DataType) -> pa.Array:
+    """A column of lists with one row for each array, which has an axis for each level."""
+    levels = []
+    while is_sequence(kind):
+        levels.append(kind)
+        kind = kind.value_type
+    shapes = np.array([each.shape for each in arrays], np.int64).reshape(len(arrays), len(levels))
+    offsets = offsets_of(shapes.prod(1))
+    values = pooled(offsets[-1], kind.to_pandas_dtype())
+    for each, start in zip(arrays, offsets.tolist(), strict=False):
+        values[start : start + each.size].reshape(each.shape)[...] = each
+    column = wrapped(values)
+    for axis, level in reversed(list(enumerate(levels))):
+        lists = shapes[:, :axis].prod(1)
+        if pa.types.is_fixed_size_list(level):
+            column = pack_tensors(column, int(lists.sum()), (level.list_size,))
+        else:
+            column = pack_lists(column, offsets_of(np.repeat(shapes[:, axis], lists)))
+    return column
+
+
+def unpack_arrays(column: pa.Array) -> list[Array | None]:
+    """Undoes `pack_arrays` without a copy. A row with a null or with uneven lists gives None."""
+    starts, sizes, uneven = np.arange(len(column) + 1), [], null_mask(column)
+    while is_sequence(column.type):
+        if column.null_count:
+            uneven = uneven | (np.diff(offsets_of(null_mask(column))[starts]) > 0)
+        if pa.types.is_fixed_size_list(column.type) and not column.null_count:
+            sizes.append(np.full(len(uneven), column.type.list_size))
+            column, starts = column.flatten(), starts * column.type.list_size
+            continue
+        column, offsets = unpack_lists(column)
+        lengths = np.append(np.diff(offsets), 0)
+        sizes.append(lengths[starts[:-1]] * (np.diff(starts) > 0))
+        differs = lengths[:-1] != np.repeat(sizes[-1], np.diff(starts))
+        uneven, starts = uneven | (np.diff(offsets_of(differs)[starts]) > 0), offsets[starts]
+    if column.null_count:
+        uneven = uneven | (np.diff(offsets_of(null_mask(column))[starts]) > 0)
+        column = column.fill_null(0)
+    values, bounds = column.to_numpy(), starts.tolist()
+    return [
+        None if uneven[row] else values[bounds[row] : bounds[row + 1]].reshape(shape)
+        for row, shape in enumerate(np.stack(sizes, 1).tolist())
+    ]
 
 
 def spread(values: pa.Array, nulls: Mask) -> pa.Array:

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardmill.arrow.arrays import Array, Ints, Mask, null_mask, spread, unpack_lists
+from shardmill.arrow.arrays import Array, Ints, Mask, null_mask, spread, unpack_arrays, unpack_lists
 from shardmill.arrow.types import (
     element_type,
+    holds_images,
     inner_shape,
     is_bytes,
     is_sequence,
@@ -175,6 +176,12 @@ def to_rows(name: str, column: pa.Array) -> list[Any]:
             return values
         remaining = iter(values)
         return [None if is_null else next(remaining) for is_null in null_mask(column)]
+    if list_depth(kind) and holds_images(kind):
+        images = unpack_arrays(column)
+        if sum(each is None for each in images) == column.null_count:
+            return [None if each is None else each.copy() for each in images]
+        if len(column) > 1:
+            return [to_rows(name, column.slice(row, 1))[0] for row in range(len(column))]
     items, offsets = unpack_lists(column)
     bounds = zip(null_mask(column), offsets[:-1].tolist(), offsets[1:].tolist(), strict=True)
     if not list_depth(items.type) and not _has_nulls(items):

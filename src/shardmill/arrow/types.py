@@ -125,6 +125,13 @@ def is_number(kind: pa.DataType) -> bool:
     return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
 
 
+def holds_images(kind: pa.DataType) -> bool:
+    """Whether each row has `uint8[height, width, channels]`, of any size and 1 or 3 channels."""
+    rows = kind.value_type if is_sequence(kind) else kind
+    pixel = rows.value_type if is_sequence(rows) else None
+    return pixel in (pa.list_(pa.uint8(), 1), pa.list_(pa.uint8(), 3))
+
+
 def element_type(kind: pa.DataType) -> pa.DataType:
     """The type of the values inside any number of lists."""
     while is_sequence(kind):

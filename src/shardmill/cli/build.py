@@ -10,8 +10,9 @@ from shardmill import storage
 from shardmill.cache import Cache, Entry
 from shardmill.chunks import how_joined, how_ruled
 from shardmill.cli.recipes import recipe_of
-from shardmill.cli.terminal import ProgressLine, notes_table, print_json, table
+from shardmill.cli.terminal import ProgressLine, notes_table, print_json
 from shardmill.dataset.folder import INTERNAL, REJECTS, DatasetFolder
+from shardmill.display import table
 from shardmill.errors import UsageError, printable
 from shardmill.pipelines.build import cache_of, launch
 from shardmill.pipelines.result import BuildResult

@@ -6,7 +6,8 @@ from typing import Any
 
 from shardmill.arrow.types import type_name
 from shardmill.cli.recipes import costs_of, describe_cost, plan_of
-from shardmill.cli.terminal import print_json, table
+from shardmill.cli.terminal import print_json
+from shardmill.display import table
 from shardmill.io_connectors.files.source import listing_notes
 from shardmill.pipelines.plan import Plan
 from shardmill.pipelines.sample import take_sample

@@ -13,8 +13,8 @@ from shardmill.errors import UsageError, printable
 from shardmill.pipelines import index as indexing
 from shardmill.pipelines.copy import Copier
 from shardmill.pipelines.result import BuildResult
-from shardmill.report.page import is_report, render
-from shardmill.report.report import gather
+from shardmill.reports.page import is_report, render
+from shardmill.reports.report import gather
 from shardmill.serving.transform import load_transform
 from shardmill.storage import shown
 from shardmill.units import count_of

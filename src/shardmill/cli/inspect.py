@@ -9,10 +9,11 @@ import numpy as np
 from shardmill.arrow.types import type_name
 from shardmill.chunks import how_filtered, how_joined, how_ruled
 from shardmill.cli.check import describe_chain
-from shardmill.cli.terminal import brief, notes_table, print_json, table
+from shardmill.cli.terminal import notes_table, print_json
 from shardmill.dataset.folder import DatasetFolder
 from shardmill.dataset.manifest import Manifest
 from shardmill.dataset.reader import open_split
+from shardmill.display import brief, table
 from shardmill.pipelines.plan import variant_of
 from shardmill.transforms.rows.split import TRAIN
 from shardmill.transforms.transform import FittedTransform
@@ -49,7 +50,7 @@ def _features(
         for name, chain in transform.chains.items():
             fitted = [step for step in chain.steps if step.key in transform.known]
             features[name] = {
-                "type": type_name(transform.output_schema.field(name).type),
+                "type": type_name(transform.served_schema.field(name).type),
                 "steps": describe_chain(chain),
                 "statistics": {step.op.name: transform.known[step.key].values for step in fitted},
             }

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardmill.cli.recipes import costs_of, describe_cost, plan_of
-from shardmill.cli.terminal import print_json, table
+from shardmill.cli.terminal import print_json
+from shardmill.display import table
 from shardmill.estimate import estimate
 from shardmill.units import count_of, format_size
 

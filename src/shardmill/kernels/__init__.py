@@ -10,9 +10,29 @@ from typing import TYPE_CHECKING, Any
 from shardmill.frameworks import importing
 
 if TYPE_CHECKING:
-    from shardmill.kernels import delimited, gopher, minhash, ngrams, numbers, records, text, tokens
+    from shardmill.kernels import (
+        delimited,
+        gopher,
+        minhash,
+        ngrams,
+        numbers,
+        pixels,
+        records,
+        text,
+        tokens,
+    )
 
-__all__ = ["delimited", "gopher", "minhash", "ngrams", "numbers", "records", "text", "tokens"]
+__all__ = [
+    "delimited",
+    "gopher",
+    "minhash",
+    "ngrams",
+    "numbers",
+    "pixels",
+    "records",
+    "text",
+    "tokens",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 import numba
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
@@ -21,6 +22,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 SLACK = 16
 """How many bytes `copy` may overwrite after those that it was asked to."""
+WEIGHT_BITS = 22
 
 if numba.config.DISABLE_JIT:
     raise UsageError("shardmill's kernels run only compiled. Unset NUMBA_DISABLE_JIT.")
@@ -73,6 +75,11 @@ def _address(context: Any, builder: Any, kind: Any, values: Any, item: Any) -> A
     return builder.bitcast(builder.gep(start, [place]), item.as_pointer())
 
 
+def _repeated(builder: Any, value: Any) -> Any:
+    one = builder.insert_element(ir.VectorType(value.type, 64)(ir.Undefined), value, _WORD(0))
+    return builder.shuffle_vector(one, one, ir.VectorType(ir.IntType(32), 64)(None))
+
+
 @intrinsic
 def load_word(_: Any, data: Any, place: Any) -> Any:
     """The eight bytes from a place on."""
@@ -107,17 +114,49 @@ def bytes_between(_: Any, data: Any, place: Any, low: Any, high: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         vector = ir.VectorType(_BYTE, 64)
-
-        def repeated(byte: Any) -> Any:
-            one = builder.insert_element(vector(ir.Undefined), byte, _WORD(0))
-            return builder.shuffle_vector(one, one, ir.VectorType(ir.IntType(32), 64)(None))
-
         found = builder.load(_address(context, builder, data, values, vector), align=1)
-        above = builder.sub(found, repeated(values[2]))
-        width = repeated(builder.sub(values[3], values[2]))
+        above = builder.sub(found, _repeated(builder, values[2]))
+        width = _repeated(builder, builder.sub(values[3], values[2]))
         return builder.bitcast(builder.icmp_unsigned("<=", above, width), _WORD)
 
     return types.uint64(data, types.int64, types.uint8, types.uint8), emit
+
+
+@intrinsic
+def weigh_bytes(
+    _: Any, target: Any, place: Any, data: Any, start: Any, step: Any, weights: Any
+) -> Any:
+    """Stores the rounded, weighted sum of runs of 64 bytes, which lie `step` apart from `start` on.
+
+    The weights are int32 with `WEIGHT_BITS` after the point, not negative, and add up to 1.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        number = ir.IntType(32)
+        narrow, wide = ir.VectorType(_BYTE, 64), ir.VectorType(number, 64)
+        factors = context.make_array(weights)(context, builder, values[5])
+        total = cgutils.alloca_once_value(builder, wide([1 << WEIGHT_BITS - 1] * 64))
+        with cgutils.for_range(builder, factors.nitems) as loop:
+            run = values[2], builder.add(values[3], builder.mul(loop.index, values[4]))
+            found = builder.load(_address(context, builder, data, run, narrow), align=1)
+            weight = _repeated(builder, builder.load(builder.gep(factors.data, [loop.index])))
+            term = builder.mul(builder.zext(found, wide), weight)
+            builder.store(builder.add(builder.load(total), term), total)
+        result = builder.trunc(builder.lshr(builder.load(total), wide([WEIGHT_BITS] * 64)), narrow)
+        builder.store(result, _address(context, builder, target, values, narrow), align=1)
+
+    return types.void(target, types.int64, data, types.int64, types.int64, weights), emit
+
+
+@intrinsic
+def copy_pixel(_: Any, target: Any, place: Any, data: Any, start: Any) -> Any:
+    """Copies four bytes."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        pixel = builder.load(_address(context, builder, data, values[2:], ir.IntType(32)), align=1)
+        builder.store(pixel, _address(context, builder, target, values, ir.IntType(32)), align=1)
+
+    return types.void(target, types.int64, data, types.int64), emit
 
 
 @intrinsic

@@ -1,5 +1,6 @@
 """Checks what users pass to the loader, at the call and not once reading has begun."""
 
+import contextlib
 import math
 import numbers
 import operator
@@ -11,8 +12,9 @@ import pyarrow as pa
 from pydantic import TypeAdapter, ValidationError
 
 from shardmill.arrow.padding import default_pad_values, pad_id_of
-from shardmill.arrow.types import is_sequence, list_depth, parse_type, type_name
+from shardmill.arrow.types import is_bytes, is_sequence, list_depth, parse_type, type_name
 from shardmill.errors import UsageError, did_you_mean, list_names, quote
+from shardmill.limits import MAX_PIXELS
 from shardmill.loader.layout import ROW_MASK, Layout, Shape, mask_name
 from shardmill.loader.node import Node
 from shardmill.loader.steps.pack import columns_to_repad
@@ -73,6 +75,35 @@ def choice(step: str, name: str, value: object, *choices: str) -> str:
             f"{step}: {name} is {quote(value)}. Give one of: {', '.join(map(quote, choices))}."
         )
     return str(value)
+
+
+def bytes_column(step: str, name: str, schema: pa.Schema) -> str:
+    (name,) = columns(step, [name], schema.names)
+    if not is_bytes(kind := schema.field(name).type):
+        raise UsageError(
+            f"{step}: {quote(name)} is {type_name(kind)}. Give a column with the bytes of files."
+        )
+    return name
+
+
+def image_size(step: str, size: Any) -> tuple[int, int]:
+    sides = size if isinstance(size, list | tuple) and len(size) == 2 else (size, size)
+    height, width = (whole(step, "size", side) for side in sides)
+    if height * width > MAX_PIXELS:
+        raise UsageError(f"{step}: size has more than the limit of {MAX_PIXELS:,} pixels.")
+    return height, width
+
+
+def crop_area(step: str, area: Any, crop: str) -> tuple[float, float] | None:
+    if area is None:
+        return None
+    with contextlib.suppress(TypeError, ValueError):
+        low, high = map(float, area)
+        if 0 < low <= high <= 1 and crop == "random":
+            return low, high
+    raise UsageError(
+        f'{step}: area is {quote(area)}. Give two shares such as (0.08, 1), and crop="random".'
+    )
 
 
 def byte_size(step: str, name: str, value: object) -> int:

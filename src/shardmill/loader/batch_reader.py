@@ -81,7 +81,11 @@ def _counting_from(given: int, state_after: StateAfter, number: int) -> Any:
 
 def arrow_chunks(node: Node[Rows], start: Position) -> Chunks[pa.RecordBatch]:
     cursor, given = Cursor(node, start.at, Epoch.numbered(0)), start.given
-    read_size = ReadSize(most=1) if node.waits else ReadSize()
+    read_size = (
+        ReadSize(most=1)
+        if node.waits
+        else ReadSize(least=max(each.workers for each in node.walk()))
+    )
     while block := cursor.read(read_size.start()):
         batch = block.items.load(node.schema.names)
         read_size.record(len(batch), batch.nbytes)

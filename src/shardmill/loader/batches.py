@@ -19,7 +19,16 @@ from shardmill.loader.steps.repeat import Repeated
 from shardmill.loader.steps.slice import Sliced
 from shardmill.loader.tf_data import to_tf
 
-_ROW_STEPS = ("shuffle", "select", "filter", "fill_nulls", "windows", "pack", "to_arrow")
+_ROW_STEPS = (
+    "shuffle",
+    "select",
+    "filter",
+    "fill_nulls",
+    "windows",
+    "pack",
+    "to_arrow",
+    "decode_images",
+)
 
 
 class Batches:

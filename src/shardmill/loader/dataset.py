@@ -22,6 +22,7 @@ from shardmill.loader.steps.buffer import window_for
 from shardmill.loader.steps.columns import Filled, Selected
 from shardmill.loader.steps.equal_steps import with_equal_steps
 from shardmill.loader.steps.filter import Filtered
+from shardmill.loader.steps.images import DecodedImages
 from shardmill.loader.steps.map import Mapped
 from shardmill.loader.steps.mix import Mixed
 from shardmill.loader.steps.pack import PackedEndToEnd, PackedWhole
@@ -152,16 +153,60 @@ class Dataset:
         *,
         seed: int | None = None,
         types: Mapping[str, str | pa.DataType] | None = None,
+        workers: int = 1,
     ) -> "Dataset":
         """Replaces each row by the dict `function(row)`.
 
         With a `seed`, the call is `function(row, row_seed)`. That integer depends only on `seed`,
         the epoch and which stored row it is. The columns' types come from the first rows, unless
-        `types` declares them, as in `{"image": "uint8[224,224,3]"}`.
+        `types` declares them, as in `{"image": "uint8[224,224,3]"}`. So many `workers`, which are
+        threads, call the function at once. The rows and their order stay the same.
         """
         seed = check.optional_whole("map", "seed", seed, None)
+        function, workers = check.function("map", function), check.whole("map", "workers", workers)
+        return Dataset(Mapped(self._node, function, seed, check.types(types), workers))
+
+    def decode_images(
+        self,
+        column: str,
+        size: int | Sequence[int],
+        *,
+        shorter: int | None = None,
+        crop: Literal["center", "random"] = "center",
+        area: Sequence[float] | None = None,
+        flip: bool = False,
+        seed: int = 0,
+        channels: Literal[1, 3] = 3,
+        workers: int | None = None,
+    ) -> "Dataset":
+        """Decodes a column of image files to `uint8[height, width, channels]`, on all cores.
+
+        Args:
+          column: Has the files' bytes.
+          size: Of the crop: the height and the width, or one number for both.
+          shorter: First resizes each image, so that its shorter side has this length.
+          crop: Where the crop lies. What is outside the image is black.
+          area: For a random crop, the least and the greatest share of the image, such as (0.08, 1).
+            The crop then has sides from 3:4 to 4:3, and is resized to `size`.
+          flip: Mirrors half of the images.
+          seed: The crops and flips depend only on it, the epoch and which stored row it is.
+          channels: 1 gives grey.
+          workers: The number of threads.
+        """
+        step = "decode_images"
         return Dataset(
-            Mapped(self._node, check.function("map", function), seed, check.types(types))
+            DecodedImages(
+                self._node,
+                check.bytes_column(step, column, self.schema),
+                check.image_size(step, size),
+                check.optional_whole(step, "shorter", shorter),
+                check.choice(step, "crop", crop, "center", "random"),
+                check.crop_area(step, area, crop),
+                bool(flip),
+                check.whole(step, "seed", seed, None),
+                int(check.choice(step, "channels", str(channels), "1", "3")),
+                check.optional_whole(step, "workers", workers),
+            )
         )
 
     def fill_nulls(self, values: Mapping[str, Any], *, masks: bool = False) -> "Dataset":

@@ -145,6 +145,11 @@ class Node(abc.ABC, Generic[T]):
         return bool(self.inputs) and all(node.loads_independently for node in self.inputs)
 
     @property
+    def workers(self) -> int:
+        """How many rows it works on at once."""
+        return 1
+
+    @property
     def indexed(self) -> bool:
         """Whether `at` works."""
         return False

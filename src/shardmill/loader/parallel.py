@@ -1,8 +1,9 @@
 """Loads what has been planned in several threads, and gives it in the order of the plan."""
 
+import multiprocessing
 import threading
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
@@ -14,10 +15,12 @@ from shardmill.threads import usable_cores
 # Each read hands the GIL over, which for shorter rows costs as much as another thread gains.
 _LONG_ROW_BYTES = 64 << 10
 _MOST_THREADS = 4
+_MOST_WORKERS = 16
 _MOST_BYTES_LOADING = 80 << 20
 
 L = TypeVar("L", bound=Load)
 R = TypeVar("R")
+T = TypeVar("T")
 
 
 def threads_for(node: Node[Any], processes: int) -> int:
@@ -25,6 +28,38 @@ def threads_for(node: Node[Any], processes: int) -> int:
     if not node.loads_independently or node.row_bytes < _LONG_ROW_BYTES:
         return 1
     return min(max(usable_cores() // processes, 1), _MOST_THREADS)
+
+
+def spare_cores() -> int:
+    """A daemon, as a `DataLoader`'s worker is, has siblings that use the other cores."""
+    return 1 if multiprocessing.current_process().daemon else min(usable_cores(), _MOST_WORKERS)
+
+
+def for_each(function: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
+    """`map` in so many threads, of which the caller's is one. It raises the first item's error."""
+    results: list[Any] = [None] * len(items)
+    errors: dict[int, BaseException] = {}
+    numbers = iter(range(len(items)))
+
+    def work() -> None:
+        for number in numbers:
+            try:
+                results[number] = function(items[number])
+            except BaseException as error:
+                errors[number] = error
+            if errors:
+                return
+
+    others = range(min(threads, len(items)) - 1)
+    helpers = [threading.Thread(target=work, name=THREAD_NAME, daemon=True) for _ in others]
+    for thread in helpers:
+        thread.start()
+    work()
+    for thread in helpers:
+        thread.join()
+    if errors:
+        raise errors[min(errors)]
+    return results
 
 
 def run_in_order(jobs: Generator[Callable[[], L], None, R], threads: int) -> Generator[L, None, R]:

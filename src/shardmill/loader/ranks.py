@@ -320,10 +320,11 @@ class Ranks:
     def _refused(self, batch: pa.RecordBatch) -> Iterator[int]:
         if transform := self.refusing:
             features = transform.archive.description.features
-            names = [name for name, feature in features.items() if feature.refusing]
-            for start in range(0, len(batch) if names else 0, transform.rows_at_a_time):
-                faults = transform.apply(batch.slice(start, transform.rows_at_a_time), names).faults
-                yield from (start + row for row in sorted(faults))
+            names = [name for name in transform.output_schema.names if features[name].refusing]
+            pieces = transform.decoder.pieces(Chunk.of(batch), transform.rows_at_a_time)
+            for piece in pieces if names and len(batch) else ():
+                faults = transform.apply(piece.batch, names).faults
+                yield from (piece.locate(row).row or 0 for row in sorted(faults))
 
 
 def check_one_fit(inputs: Inputs) -> None:

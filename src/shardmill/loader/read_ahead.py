@@ -119,8 +119,9 @@ class ReadSize:
     Starts small, so that the first batch comes soon, and grows to what fits.
     """
 
-    def __init__(self, first: int = 1, most: int = _MOST_ROWS) -> None:
-        self._count = first
+    def __init__(self, first: int = 1, most: int = _MOST_ROWS, least: int = 1) -> None:
+        self._count = max(first, least)
+        self._least = least
         self._most = most
         self._started = 0.0
 
@@ -139,7 +140,7 @@ class ReadSize:
         enough = _ENOUGH_ROWS if size / rows < _HUGE_ROW_BYTES else 1
         budget = min(max(size / rows * enough, BATCH_BYTES), _MOST_BYTES)
         factor = min(growth, _MOST_ROWS / rows, budget / size)
-        self._count = min(max(round((items or self._count) * factor), 1), self._most)
+        self._count = min(max(round((items or self._count) * factor), self._least), self._most)
 
 
 def rows_within(size: int, row_bytes: float, most: int = _MOST_ROWS) -> int:

@@ -92,7 +92,8 @@ class Streamed(Node[Rows]):
     def row_bytes(self) -> float:
         chunks = (chunk for task in self.tasks for chunk, _ in self.reader.chunks(task))
         for chunk in (chunk for chunk in chunks if len(chunk.batch)):
-            some = chunk.batch.slice(0, min(self.transform.rows_at_a_time, 256))
+            most = min(self.transform.rows_at_a_time, 256)
+            some = next(self.transform.decoder.pieces(chunk, most)).batch
             return self.transform.apply(some).batch.nbytes / len(some)
         return 1
 
@@ -282,7 +283,7 @@ def stream(
             "stream reads bounded sources. For an unbounded one, run `shardmill build`, and read "
             "its output with shardmill.open(path, follow=True)."
         )
-    inputs = Inputs.of(recipe)
+    recipe = (inputs := Inputs.of(recipe)).recipe
     if split not in (splits := recipe.split_names) and not recipe.has_open_splits:
         problem = f"no split {quote(split)}. The splits are: {', '.join(splits)}."
         raise UsageError(problem + did_you_mean(split, splits))

@@ -34,8 +34,8 @@ def variant_maker(
     assert fit.placement is not None
     transform = FittedTransform(folder.read(fit.file))
     finisher = Finisher(transform, fit.placement)
-    for name, chain in transform.chains.items():
-        if finisher.start_of(name) < len(chain.steps):
+    for name in transform.output_schema.names:
+        if finisher.start_of(name) < len(transform.chains[name].steps):
             require_full(f"{folder}: the feature {quote(name)} has ops left to run, which")
         refuse_user_code(transform, [name], allow_code, finisher.start_of(name))
     return functools.partial(_as_variant, transform, fit.placement)
@@ -60,7 +60,7 @@ class VariantRows:
         self.finished = {
             name: self.finisher.stored_columns([name])[0]
             for name, chain in transform.chains.items()
-            if self.finisher.start_of(name) == len(chain.steps)
+            if chain.is_stored and self.finisher.start_of(name) == len(chain.steps)
         }
         """The stored column of each feature that has no step left."""
 

@@ -65,8 +65,9 @@ class Document:
             at: line for at, line in self._lines.items() if at[:1] != (key,) or not at[1:]
         }
         for at, line in self._lines.items():
-            if at[:1] == (key,) and at[1:] and at[1] in places:
-                renumbered._lines[(key, places.index(int(at[1])), *at[2:])] = line
+            for number, place in enumerate(places if at[:1] == (key,) and at[1:] else ()):
+                if place == at[1]:
+                    renumbered._lines[(key, number, *at[2:])] = line
         return renumbered
 
     def note_override(self, at: KeyPath, spellings: Mapping[KeyPath, str]) -> None:

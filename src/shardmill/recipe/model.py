@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
 from pydantic import (
@@ -132,6 +132,7 @@ class Recipe(Options):
     """What to do about rows that cannot be read or transformed."""
 
     _document: Document | None = PrivateAttr(None)
+    _as_written: "Recipe | None" = PrivateAttr(None)
 
     def __repr__(self) -> str:
         """Names only, since a query or its parameters may be private. `options` has the rest."""
@@ -210,11 +211,20 @@ class Recipe(Options):
 
     def bounded(self) -> "Recipe":
         """Without its unbounded sources, which may leave none."""
-        sources = tuple(each for each in self.sources if not isinstance(each, UnboundedSource))
-        recipe = self.model_copy(update={"sources": sources})
+        numbered = enumerate(self.sources)
+        return self._with_sources([e for e in numbered if not isinstance(e[1], UnboundedSource)])
+
+    def by_split(self, sources: Sequence[tuple[int, Source[Any]]]) -> "Recipe":
+        """With the results of `Source.by_split`. A new folder does not make it another recipe."""
+        recipe = self._with_sources(sources)
+        recipe._as_written = self
+        return recipe
+
+    def _with_sources(self, sources: Sequence[tuple[int, Source[Any]]]) -> "Recipe":
+        """Each comes with the number of the source that it stands for."""
+        recipe = self.model_copy(update={"sources": tuple(source for _, source in sources)})
         if self._document:
-            places = [self.sources.index(source) for source in sources]
-            recipe._document = self._document.with_only("sources", places)
+            recipe._document = self._document.with_only("sources", [n for n, _ in sources])
         return recipe
 
     def joins(self) -> Iterator[tuple[SourcedStep, KeyPath]]:
@@ -244,7 +254,7 @@ class Recipe(Options):
 
     def identity(self) -> dict[str, Any]:
         """The keys that decide what a dataset holds. Recipes that agree in them are the same."""
-        options = self.spelt(source_identity)
+        options = (self._as_written or self).spelt(source_identity)
         options.pop("bad_rows", None)
         for key in ("path", "roll_age", "compact"):
             options.get("output", {}).pop(key, None)

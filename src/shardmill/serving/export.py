@@ -103,7 +103,7 @@ def _check(fitted: FittedTransform, chains: Sequence[Chain], path: str) -> None:
                     f"cannot run in a TensorFlow graph. {op.in_graph_alternative} Or serve it with "
                     "shardmill.load_transform."
                 )
-        kind = fitted.output_schema.field(chain.name).type
+        kind = fitted.served_schema.field(chain.name).type
         if form_of(kind) is None or pa.types.is_decimal(element_type(kind)):
             raise UsageError(
                 f"the feature {quote(chain.name)} cannot be exported, because TensorFlow has no "
@@ -140,7 +140,7 @@ class _Calls:
                 columns = [column, *others_for(call, column, inputs.__getitem__)]
                 column, tallies = graph.on_columns(call, columns)
                 _assert_no_faults(chain, tallies)
-            field = self._fitted.output_schema.field(chain.name)
+            field = self._fitted.served_schema.field(chain.name)
             column = column.holding(_with_own_dtype(column.values, element_type(field.type)))
             outputs |= (
                 _padded(column, field, layout) if column.splits else {field.name: column.values}

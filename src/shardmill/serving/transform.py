@@ -76,7 +76,7 @@ class Transform:
     @property
     def schema(self) -> pa.Schema:
         """The features that it can give."""
-        return self._fitted.output_schema
+        return self._fitted.served_schema
 
     @property
     def input_schema(self) -> pa.Schema:

@@ -1,4 +1,4 @@
-"""Suggests ops for a column from a sample. None that it suggests can reject a row.
+"""Suggests ops for a column from a sample. None can reject a row but for a broken file.
 
 A column that an op might harm is kept as it is, and its comment says why.
 """
@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.arrow.arrays import Array, Mask
-from shardmill.arrow.types import element_type, is_list, is_number, is_text, type_name
+from shardmill.arrow.types import element_type, is_bytes, is_list, is_number, is_text, type_name
+from shardmill.starter.media import ops_for_files
 from shardmill.transforms.values import as_numbers
 from shardmill.units import count_of
 
@@ -62,6 +63,8 @@ def suggest(name: str, column: pa.Array, rows: SampledRows) -> Suggestion:
     )
     if _PANDAS_INDEX.fullmatch(name) and pa.types.is_integer(kind):
         return Suggestion([], "the row numbers of a pandas frame", is_left_out=True)
+    if is_bytes(kind) and (found := ops_for_files(column)):
+        return Suggestion(*found, identifies_rows=True)
     if is_list(kind) and is_text(kind.value_type):
         has_gaps = values.flatten().null_count
         filled = 0 if has_gaps else np.count_nonzero(pc.list_value_length(fitted))

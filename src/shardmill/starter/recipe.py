@@ -1,5 +1,6 @@
 """Writes a commented recipe for some data, which builds as it stands and drops no row."""
 
+import collections
 import contextlib
 import json
 import os
@@ -23,10 +24,12 @@ from shardmill.io_connectors.files.splits import split_named_in
 from shardmill.io_connectors.source import SOURCES, OptionNeeded
 from shardmill.io_connectors.sources.csv.inference import AmbiguousColumn
 from shardmill.io_connectors.sources.json.sparse import KeysAreData
+from shardmill.io_connectors.sources.media import MediaSource
 from shardmill.pipelines.inputs import Inputs
 from shardmill.pipelines.plan import Plan
 from shardmill.pipelines.sample import SourceSample, take_sample
 from shardmill.recipe.model import Recipe
+from shardmill.starter.media import join_for
 from shardmill.starter.ops import SURELY_IN_TRAIN, SampledRows, Suggestion, suggest
 from shardmill.starter.sources import (
     archive_folders_by_split,
@@ -65,7 +68,10 @@ def write_starter(
     # Each may need options that would be wrong for the others, such as skip_rows.
     for options in sources if sources[1:] else ():
         guesses += _sample(source, [options], _SAMPLE_BYTES // len(sources))[2]
-    sample, unclear, shared_guesses = _sample(source, sources, _SAMPLE_BYTES)
+    kind = SOURCES.get(source)
+    parts = kind(path=tuple(paths)).partitions(os.getcwd()) if issubclass(kind, MediaSource) else []
+    join = join_for([part.file for part in parts]) if parts else None
+    sample, unclear, shared_guesses = _sample(source, sources, _SAMPLE_BYTES, join)
     guesses += shared_guesses
     if not (sample.tally.rejected or sample.table().num_rows):
         raise DataError("the data has no rows. Check the files.")
@@ -73,11 +79,15 @@ def write_starter(
         sources, guesses = [database.to_write], [*database.warnings, *guesses]
     else:
         sources = [options | {"path": _seen_from(folder, options["path"])} for options in sources]
+    for options in join["source"].values() if join else ():
+        options["path"] = _seen_from(
+            folder, [options["path"].removeprefix(os.path.join(os.getcwd(), ""))]
+        )
     name = _dataset_name(database.to_write["table"].replace(".", "/") if database else paths[0])
     warnings = [*guesses, *unclear.values(), *(f"bad row: {reject}" for reject in sample.rejects)]
     lines = [
         *(f"# {printable(guess)}" for guess in guesses),
-        *_lines(source, sources, name, sample, unclear),
+        *_lines(source, sources, name, sample, unclear, join),
     ]
     return Starter("\n".join(lines) + "\n", warnings)
 
@@ -88,7 +98,8 @@ def _sources_for(source: str, paths: Sequence[str]) -> tuple[list[Options], list
     if not issubclass(kind, FileSource):
         return [{"path": list(paths)}], []
     files, warnings = _files_of(kind, paths)
-    groups = files_by_split(files, source)
+    # Such a source finds its splits by itself.
+    groups = {} if issubclass(kind, MediaSource) else files_by_split(files, source)
     if TRAIN in groups and (unnamed := groups.pop(None, None)):
         warnings.append(
             f"Left out {list_names(file.name for file in unnamed)}: the name gives no split, and "
@@ -146,7 +157,7 @@ def _seen_from(folder: str, paths: Sequence[str]) -> str | list[str]:
 
 
 def _sample(
-    source: str, sources: list[Options], size: int
+    source: str, sources: list[Options], size: int, join: Options | None = None
 ) -> tuple[SourceSample, dict[str, str], list[str]]:
     """Samples the data, and resolves what is ambiguous with a note for each choice.
 
@@ -159,6 +170,7 @@ def _sample(
             "sources": [{source: options} for options in sources],
             "columns": dict.fromkeys(unclear, "string"),
             "statistics": {"split": sources[0].get("split", TRAIN)},
+            "rows": [{"join": join}] if join else [],
         }
         try:
             sample = take_sample(Plan.of(Inputs.of(Recipe.of(recipe))), size)
@@ -208,13 +220,22 @@ def _with_empty_objects(kind: pa.DataType) -> bool:
 
 
 def _lines(
-    source: str, sources: list[Options], dataset: str, sample: SourceSample, unclear: dict[str, str]
+    source: str,
+    sources: list[Options],
+    dataset: str,
+    sample: SourceSample,
+    unclear: dict[str, str],
+    join: Options | None,
 ) -> Iterator[str]:
-    table, fitted_on = sample.table(), sources[0].get("split")
-    is_split = not fitted_on and table.num_rows >= _FEWEST_ROWS_TO_SPLIT
+    # A source of images or sounds has become one for each split by now.
+    table, read = sample.table(), sample.plan.recipe.sources
+    fitted_on = read[0].split
+    is_split = not fitted_on and (
+        table.num_rows >= _FEWEST_ROWS_TO_SPLIT or not sample.is_everything
+    )
     rows = SampledRows(
         in_train=np.repeat(
-            [sources[task.source].get("split") == fitted_on for task, _ in sample.chunks],
+            [read[task.source].split == fitted_on for task, _ in sample.chunks],
             [len(chunk.batch) for _, chunk in sample.chunks],
         ).astype(bool),
         is_everything=sample.is_everything,
@@ -223,14 +244,25 @@ def _lines(
     suggestions = {
         name: suggest(name, single_array(table[name]), rows) for name in table.schema.names
     }
+    if isinstance(read[0], MediaSource):
+        suggestions |= _for_folders(sample, is_split)
     extent = "all" if sample.is_everything else "the first"
     yield f"# Suggested from {extent} {count_of(sample.tally.read, 'row')}."
     yield "# Paths are relative to this file."
     yield "# `shardmill preview` shows what it does, and `shardmill build` runs it."
     yield "sources:"
-    for options, survey in zip(sources, sample.plan.scan.surveys, strict=True):
+    for options, survey in zip(sources, sample.plan.scan.surveys, strict=False):
         yield from (f"  # Detected: {printable(note)}" for note in survey.notes)
         yield f"  - {source}: {_flow(options)}"
+    if isinstance(read[0], MediaSource):
+        yield from (
+            (f"  # Its folders name the splits: {', '.join(sample.plan.recipe.split_names)}.",)
+            if fitted_on
+            else ()
+        )
+        yield f"  # A recipe may also use: {', '.join(read[0].measures)}, file_name, stem."
+    if join:
+        yield f"\nrows:\n  - join: {_flow(join)}"
     if unclear:
         yield "\ncolumns:"
         for name, why in unclear.items():
@@ -250,6 +282,23 @@ def _lines(
         yield f"\n# The sample has {count_of(sample.tally.rejected, 'bad row')}. The first:"
         yield f"# {sample.rejects[0]}\n# To set such rows aside in rejects/ and go on:"
         yield f"# bad_rows: {{max: {sample.tally.rejected if sample.is_everything else 0.01}}}"
+
+
+def _for_folders(sample: SourceSample, is_split: bool) -> dict[str, Suggestion]:
+    """The listing has every class, where the sample has only the first few."""
+    classes = [
+        collections.Counter(getattr(each, "class_name", None) for each in own)
+        for own in sample.plan.inputs.partitions
+    ]
+    every = set().union(*classes)
+    about = count_of(len(every - {None}), "folder")
+    if len(every) == 1:
+        return {"label": Suggestion([], "the files have no folders of their own", is_left_out=True)}
+    is_known = None not in every and all(
+        classes[0][name] >= (SURELY_IN_TRAIN if is_split else 1) for name in every
+    )
+    doubt = f"{about}; kept, since some file has no class that train is sure to have"
+    return {"label": Suggestion(["label"], about) if is_known else Suggestion([], doubt)}
 
 
 def _split_lines(suggestions: dict[str, Suggestion], is_split: bool) -> Iterator[str]:

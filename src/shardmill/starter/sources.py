@@ -2,7 +2,6 @@
 
 import collections
 import csv
-import itertools
 import os
 import re
 from collections.abc import Sequence
@@ -21,7 +20,7 @@ from shardmill.io_connectors.files.lines import (
     has_wide_characters,
 )
 from shardmill.io_connectors.files.source import FilePartition, sample_files
-from shardmill.io_connectors.files.splits import split_named_in
+from shardmill.io_connectors.files.splits import common_folder, split_named_in
 from shardmill.io_connectors.formats.tfrecord.framing import HEADER_BYTES, headers_for
 from shardmill.io_connectors.source import SOURCES
 from shardmill.io_connectors.sources.archive import folders_in
@@ -218,7 +217,7 @@ def suggest_encoding(files: Sequence[FileInfo]) -> tuple[str, str] | None:
 
 def files_by_split(files: Sequence[FileInfo], source: str) -> dict[str | None, list[FileInfo]]:
     """Groups files by the split in their names, if that holds some out. None means no split."""
-    root = _common_folder(files)
+    root = common_folder([file.path for file in files])
     groups: dict[str | None, list[FileInfo]] = {}
     for file in files:
         groups.setdefault(split_named_in(file.path[len(root) :]), []).append(file)
@@ -240,7 +239,7 @@ def archive_folders_by_split(file: FileInfo) -> dict[str, str]:
 
 def ways_to_name(own: Sequence[FileInfo], files: Sequence[FileInfo]) -> list[list[str]]:
     """Lists of paths that may stand for one split's files, the handiest first. The last does."""
-    root = _common_folder(files)
+    root = common_folder([file.path for file in files])
     tops: dict[str, None] = {}
     for file in own:
         names = file.path[len(root) :].split("/")
@@ -253,13 +252,6 @@ def ways_to_name(own: Sequence[FileInfo], files: Sequence[FileInfo]) -> list[lis
     )
     ways = [globs] * (len(keyed) > _MOST_PATHS_LISTED) + [keyed, list(tops)]
     return [*([root + path for path in way] for way in ways), [file.path for file in own]]
-
-
-def _common_folder(files: Sequence[FileInfo]) -> str:
-    """The deepest folder that holds all the files, with its last slash."""
-    first, last = (pick(file.path for file in files).split("/")[:-1] for pick in (min, max))
-    shared = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, last, strict=False))
-    return "".join(f"{name}/" for name, _ in shared)
 
 
 @dataclass(frozen=True)

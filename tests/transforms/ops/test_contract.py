@@ -15,6 +15,7 @@ from pyarrow import parquet
 import shardmill
 from shardmill.arrow.arrays import pack_tensors
 from shardmill.transforms.op import OPS, ArrowOp
+from shardmill.transforms.ops.media import MediaOp
 from tests.transforms.ops.resources import BERT, SENTENCES, write_sentencepiece
 from tests.transforms.ops.test_text import AWKWARD
 
@@ -158,8 +159,9 @@ def bits(array):
 
 
 def test_every_op_has_an_example():
-    # Nulls are bad rows for chat, which test_chat.py holds to the same.
-    names = [name for name, op in OPS.built_in.items() if not op.is_internal and name != "chat"]
+    # Nulls are bad rows for chat and for images and sounds, which have tests of the same kind.
+    ops = ((name, op) for name, op in OPS.built_in.items() if not issubclass(op, MediaOp))
+    names = [name for name, op in ops if not op.is_internal and name != "chat"]
     assert list(EXAMPLES) == names
 
 

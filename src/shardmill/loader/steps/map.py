@@ -16,6 +16,7 @@ from shardmill.errors import DataError, UsageError, did_you_mean, list_names, qu
 from shardmill.limits import BATCH_BYTES
 from shardmill.loader.epochs import Epoch
 from shardmill.loader.node import Cursor, call, function_name
+from shardmill.loader.parallel import for_each
 from shardmill.loader.read_ahead import rows_within
 from shardmill.loader.rows import HoldingRows, Row, Rows, as_dicts
 from shardmill.loader.steps.columns import RowWise
@@ -29,6 +30,11 @@ class Mapped(RowWise):
     function: Callable[..., Mapping[str, Any]]
     seed: int | None
     types: Mapping[str, pa.DataType]
+    threads: int = 1
+
+    @property
+    def workers(self) -> int:
+        return self.threads
 
     @property
     def schema(self) -> pa.Schema:
@@ -40,7 +46,7 @@ class Mapped(RowWise):
 
     @property
     def loads_independently(self) -> bool:
-        # Loading calls the user's function, which is promised one thread.
+        # Loading calls the user's function, which is promised no more threads than its own.
         return False
 
     def describe(self) -> str:
@@ -59,10 +65,11 @@ class Mapped(RowWise):
 
     def _results(self, inputs: Sequence[Row], keys: Hashes) -> list[Row]:
         if self.seed is None:
-            return [call_for_dict(self.function, row) for row in inputs]
+            return for_each(lambda row: call_for_dict(self.function, row), inputs, self.threads)
         # Every library takes a seed of 32 bits.
         seeds = (derive(seed_from("map", self.seed), keys) >> 32).tolist()
-        return [call_for_dict(self.function, *each) for each in zip(inputs, seeds, strict=True)]
+        pairs = list(zip(inputs, seeds, strict=True))
+        return for_each(lambda pair: call_for_dict(self.function, *pair), pairs, self.threads)
 
     @cached_property
     def _sample(self) -> tuple[pa.Schema, float]:

@@ -6,7 +6,7 @@ from typing import Any
 from shardmill.dataset.examples import examples_key, load_examples
 from shardmill.dataset.folder import DatasetFolder
 from shardmill.dataset.manifest import Manifest
-from shardmill.report.model import Dropped
+from shardmill.reports.model import Dropped
 
 
 def dropped_rows(folder: DatasetFolder, manifest: Manifest) -> Iterator[Dropped]:

@@ -9,15 +9,15 @@ from importlib import resources
 from typing import Any
 
 from shardmill.errors import printable
-from shardmill.report.model import DatasetReport
-from shardmill.report.profiles import Histogram
+from shardmill.reports.model import DatasetReport
+from shardmill.reports.profiles import Histogram
 from shardmill.units import count_of, format_size
 
 _WIDTH, _HEIGHT = 240, 60
 
 
 def render(report: DatasetReport) -> str:
-    files = resources.files("shardmill.report") / "templates"
+    files = resources.files("shardmill.reports") / "templates"
     script = (files / "page.js").read_text("utf-8")
     flags: dict[str | None, dict[str, None]] = {}
     for each in report.warnings:
@@ -48,7 +48,7 @@ def _template() -> Any:
     import jinja2
 
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("shardmill.report"),
+        loader=jinja2.PackageLoader("shardmill.reports"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         finalize=_without_control_characters,

@@ -14,10 +14,10 @@ import pytest
 
 import shardmill
 from shardmill.io_connectors import Csv
-from shardmill.report import samples
-from shardmill.report.profiles import profile_alike
+from shardmill.reports import samples
+from shardmill.reports.profiles import profile_alike
 from tests.pipelines.stream.running import streaming
-from tests.report.reviews import HOSTILE, make_rows, write_reviews, write_rows
+from tests.reports.reviews import HOSTILE, make_rows, write_reviews, write_rows
 
 pytestmark = pytest.mark.usefixtures("folder")
 

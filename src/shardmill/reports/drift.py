@@ -12,10 +12,10 @@ import pyarrow.compute as pc
 from shardmill.arrow.arrays import Array
 from shardmill.arrow.padding import flatten
 from shardmill.arrow.types import inner_shape, is_list
-from shardmill.report.features import statistics_of, token_shares, tokens_of
-from shardmill.report.model import Difference
-from shardmill.report.profiles import counts_of, lengths_of, numbers_of, values_of
-from shardmill.report.samples import Sampled
+from shardmill.reports.features import statistics_of, token_shares, tokens_of
+from shardmill.reports.model import Difference
+from shardmill.reports.profiles import counts_of, lengths_of, numbers_of, values_of
+from shardmill.reports.samples import Sampled
 from shardmill.transforms.op import Statistics
 
 LARGE_DISTANCE = 0.15

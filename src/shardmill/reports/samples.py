@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from shardmill import storage
 from shardmill.arrow.arrays import Ints, batch_of
 from shardmill.arrow.hashing import hash_rows
 from shardmill.arrow.types import parse_type, type_name
+from shardmill.chunks import Chunk
 from shardmill.dataset.folder import DatasetFolder
 from shardmill.dataset.manifest import Placement, StoredFit
 from shardmill.dataset.reader import StoredSplit, sink_of
@@ -27,7 +28,10 @@ from shardmill.pipelines.plan import Plan
 from shardmill.pipelines.sample import SourceSample, thinned
 from shardmill.recipe.document import Document
 from shardmill.recipe.model import Recipe
-from shardmill.report.model import Note
+from shardmill.reports.model import Note
+from shardmill.reports.pictures import rows_shown
+from shardmill.transforms.decoder import Decoder
+from shardmill.transforms.feature import Step
 from shardmill.transforms.op import FOLD, ArrowOp
 from shardmill.transforms.rows.join import Join
 from shardmill.transforms.rows.sourced import SourcedStep
@@ -242,11 +246,14 @@ class Sampled:
         self, fit: StoredFit | None, transform: FittedTransform | None, names: list[str]
     ) -> VariantSample:
         view = VariantSample(transform)
-        if not self.samples and transform and (raw := self.raw[0]) is not None:
-            names = [name for name in names if self._may_run(view, name, 0)]
-            present = set(raw.schema.names)
-            names = [name for name in names if present >= set(transform.chains[name].columns)]
-            view.add_applied(self.main, transform.apply(raw, names))
+        stored = transform.output_schema.names if transform and self.samples else []
+        for_raw, names = [n for n in names if n not in stored], [n for n in names if n in stored]
+        if for_raw and transform and (raw := self.raw[0]) is not None:
+            chains = [transform.chains[name] for name in for_raw if self._may_run(view, name, 0)]
+            chains = [chain for chain in chains if set(raw.schema.names) >= set(chain.columns)]
+            decoder = Decoder.of(chains, transform.input_schema, transform.known)
+            rows = next(decoder.pieces(Chunk.of(raw))).batch
+            view.add_applied(self.main, transform.apply(rows, [chain.name for chain in chains]))
         for split, sample in self.samples.items():
             if fit and fit.placement and transform:
                 finisher = Finisher(transform, fit.placement)
@@ -254,6 +261,14 @@ class Sampled:
             else:
                 view.add(split, sample)
         return view
+
+    def shown_rows(self, name: str) -> tuple[pa.Array, Sequence[Step], int | None] | None:
+        """A feature of the very rows that have pictures under "before", for `pictures_of`."""
+        transform, raw = self.transform, self.raw[0]
+        if transform is None or raw is None or not self._may_run(self.own, name, 0):
+            return None
+        made = transform.apply(raw.take(rows_shown(len(raw))), [name]).batch[name]
+        return made, transform.chains[name].steps, transform.types(name)[-1].type.rate
 
     def _finish(
         self,

@@ -11,11 +11,11 @@ from typing import Any
 from shardmill import storage
 from shardmill.dataset.folder import DatasetFolder
 from shardmill.dataset.manifest import Receipt, StoredFit
-from shardmill.report.drift import differences
-from shardmill.report.dropped import dropped_rows
-from shardmill.report.features import describe_feature, statistics_of
-from shardmill.report.findings import findings
-from shardmill.report.model import (
+from shardmill.reports.drift import differences
+from shardmill.reports.dropped import dropped_rows
+from shardmill.reports.features import describe_feature, statistics_of
+from shardmill.reports.findings import findings
+from shardmill.reports.model import (
     DatasetReport,
     FeatureReport,
     Note,
@@ -23,8 +23,9 @@ from shardmill.report.model import (
     SplitReport,
     VariantReport,
 )
-from shardmill.report.profiles import Profile, profile_alike, shortened
-from shardmill.report.samples import Sampled, VariantSample, count_shared, members
+from shardmill.reports.pictures import pictures_of
+from shardmill.reports.profiles import Profile, profile_alike, shortened
+from shardmill.reports.samples import Sampled, VariantSample, count_shared, members
 from shardmill.transforms.transform import FittedTransform
 
 _FILES = 32
@@ -113,12 +114,23 @@ def _features(dataset: Sampled) -> dict[str, FeatureReport]:
 
     @functools.cache
     def before(column: str) -> dict[str, Profile]:
-        return {} if raw is None else profile_alike({column: raw[column]})
+        if raw is None:
+            return {}
+        found = profile_alike({column: raw[column]})
+        found[column].pictures = pictures_of(raw[column])
+        return found
 
     found = {name: describe_feature(dataset.own, name) for name in chains or dataset.own.columns}
     for name, feature in found.items():
         for column in chains[name].from_columns if chains and chains[name].steps else ():
             feature.before |= before(column)
+        if (
+            feature.before
+            and feature.main
+            and chains[name].media_steps
+            and (same := dataset.shown_rows(name))
+        ):
+            feature.main.pictures = pictures_of(*same)
         if contents := dataset.manifest.contents:
             stored = contents.counts.notes.get(name, {}).items()
             feature.notes[:0] = [

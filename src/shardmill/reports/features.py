@@ -7,13 +7,16 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.arrow.types import type_name
-from shardmill.report.model import FeatureReport, OpStatistics
-from shardmill.report.profiles import profile_alike, shortened, values_of
-from shardmill.report.samples import VariantSample
+from shardmill.reports.model import FeatureReport, OpStatistics
+from shardmill.reports.pictures import pictures_of
+from shardmill.reports.profiles import profile_alike, shortened, values_of
+from shardmill.reports.samples import VariantSample
+from shardmill.transforms.feature import Step
 from shardmill.transforms.op import Statistics
 from shardmill.transforms.transform import FittedTransform
 
 _COMMONEST = 6
+_MOST_CHANNELS = 4
 _CURVE_POINTS = 40
 _UNKNOWN = frozenset({"<unk>", "[UNK]"})
 _PADDING = frozenset({"<pad>", "[PAD]"})
@@ -23,10 +26,10 @@ def describe_feature(view: VariantSample, name: str) -> FeatureReport:
     columns, transform = view.columns.get(name, {}), view.transform
     if transform is None or name not in transform.chains:
         kind = next(iter(columns.values())).type
-        return FeatureReport(type_name(kind), after=profile_alike(columns))
+        return _with_pictures(FeatureReport(type_name(kind), after=profile_alike(columns)), columns)
     chain, tokens = transform.chains[name], tokens_of(transform, name)
     found = FeatureReport(
-        type=type_name(transform.output_schema.field(name).type),
+        type=type_name(transform.served_schema.field(name).type),
         steps=[
             ", ".join(chain.from_columns),
             *(s.op.name for s in chain.steps if s.at[0] == "ops"),
@@ -42,7 +45,18 @@ def describe_feature(view: VariantSample, name: str) -> FeatureReport:
         found.unavailable = "It runs the dataset's own Python. Pass --allow-code if you trust that."
     elif not found.main:
         found.unavailable = "There are no rows to sample."
-    return found
+    return _with_pictures(found, columns, chain.steps, transform.types(name)[-1].type.rate)
+
+
+def _with_pictures(
+    feature: FeatureReport,
+    columns: Mapping[str, pa.Array],
+    steps: Sequence[Step] = (),
+    rate: int | None = None,
+) -> FeatureReport:
+    for split, column in columns.items():
+        feature.after[split].pictures = pictures_of(column, steps, rate)
+    return feature
 
 
 def statistics_of(transform: FittedTransform, name: str) -> list[tuple[str, Statistics]]:
@@ -64,6 +78,11 @@ def _fitted(op: str, statistics: Statistics) -> OpStatistics:
         op,
         {k: v for k, v in plain if isinstance(v, int | float) and k not in ("first_id", "null_id")},
     )
+    if statistics.table is not None and len(statistics.table) <= _MOST_CHANNELS:
+        for name in ("mean", "std") if "std" in statistics.table.schema.names and not plain else ():
+            found.values |= {
+                f"{name} {n}": each for n, each in enumerate(statistics[name].to_pylist())
+            }
     if boundaries := statistics.values.get("boundaries"):
         found.values["buckets"] = len(boundaries) + 1
     shares = token_shares(statistics)

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from shardmill.arrow.arrays import Array, innermost
 from shardmill.arrow.types import is_bytes, is_list, is_number, is_text
+from shardmill.reports.pictures import Picture
 
 _BINS = 24
 _COMMONEST = 6
@@ -41,6 +42,7 @@ class Profile:
     lengths: Histogram | None = None
     commonest: list[tuple[str, int]] = field(default_factory=list)
     unknown_rate: float | None = None
+    pictures: list[Picture] = field(default_factory=list)
 
 
 def profile_alike(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardmill.report.profiles import Profile
+from shardmill.reports.profiles import Profile
 
 
 @dataclass

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 
-from shardmill.report.drift import LARGE_SHIFT
-from shardmill.report.model import DatasetReport, FeatureReport, Finding
+from shardmill.reports.drift import LARGE_SHIFT
+from shardmill.reports.model import DatasetReport, FeatureReport, Finding
 
 _MANY_UNKNOWN = 0.1
 _MANY_CUT = 0.1

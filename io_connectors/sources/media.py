@@ -1,0 +1,275 @@
+"""The sources `images` and `audio`: a row a file, with a class and a split from its folders."""
+
+import abc
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+import numpy as np
+import pyarrow as pa
+from pydantic import PrivateAttr, StrictBool
+
+from shardmill import storage
+from shardmill.arrow.arrays import offsets_of
+from shardmill.chunks import Chunk, Fault, Origin
+from shardmill.errors import DataError, RecipeError, quote
+from shardmill.io_connectors.columns import conform, named_columns
+from shardmill.io_connectors.files import folder_columns
+from shardmill.io_connectors.files.archives import check_member_size
+from shardmill.io_connectors.files.source import FilePartition, FileSource, path_text
+from shardmill.io_connectors.files.splits import common_folder, split_named_in
+from shardmill.io_connectors.source import Reading, Request, Survey
+from shardmill.media import BadMedia, images, sounds
+from shardmill.storage import FileInfo
+from shardmill.threads import map_waiting
+
+_NAMES = {"file_name": pa.string(), "stem": pa.string()}
+
+
+@dataclass(frozen=True, slots=True)
+class MediaPartition(FilePartition):
+    class_name: str | None = None
+    split: str | None = None
+
+    @property
+    def fingerprint(self) -> str:
+        return f"{super(MediaPartition, self).fingerprint}/{self.class_name}"
+
+
+class MediaSource(FileSource):
+    split_folders: StrictBool = True
+    """Whether folders such as `train` and `test` name splits. Without it they may be classes."""
+
+    has_a_row_a_partition: ClassVar[bool] = True
+    column: ClassVar[str]
+    measures: ClassVar[Mapping[str, pa.DataType]]
+    """What a header tells. These are columns only if a recipe names them."""
+
+    _only: str | None = PrivateAttr(None)
+
+    @staticmethod
+    @abc.abstractmethod
+    def measure(data: bytes) -> Sequence[float]:
+        """A value for each of `measures`. Raises `BadMedia`."""
+
+    @classmethod
+    def endings(cls) -> tuple[str, ...]:
+        return cls.suffixes
+
+    def cut(self, file: FileInfo) -> Iterator[FilePartition]:
+        split = (
+            next(filter(None, map(_split_called, file.folders)), None)
+            if self.split_folders
+            else None
+        )
+        yield MediaPartition(file, file.size, class_name=_class_in(file.folders), split=split)
+
+    def partitions(self, base: str) -> list[FilePartition]:
+        listed = super().partitions(base)
+        folders = _below_one_root([each.file for each in listed])
+        splits = (
+            self._splits(set(folders))
+            if (self.split_folders and not self.split) or self._only
+            else {}
+        )
+        found: list[FilePartition] = []
+        for each, own in zip(listed, folders, strict=True):
+            depth, split = splits.get(own, (0, None))
+            if self._only in (None, split):
+                found.append(
+                    MediaPartition(
+                        each.file,
+                        each.size,
+                        note=each.note,
+                        class_name=_class_in(own[depth:]),
+                        split=split,
+                    )
+                )
+        return found
+
+    def _splits(self, folders: set[tuple[str, ...]]) -> dict[tuple[str, ...], tuple[int, str]]:
+        """For each folder, how many of its names reach to that of a split, and the split."""
+        found = {}
+        for names in folders:
+            for depth, name in reversed(list(enumerate(names, 1))):
+                if split := split_named_in(name):
+                    found[names] = depth, split
+        if not (others := sorted(folders - found.keys())):
+            return found
+        # Among other classes, `train`, `bullet_train` and `test_tube` are just some more.
+        whole = {_split_called(own[depth - 1]) for own, (depth, _) in found.items()} - {None}
+        if len(whole) < 2 and all(depth == len(own) for own, (depth, _) in found.items()):
+            return {}
+        raise RecipeError(
+            f"folders such as {quote('/'.join(min(found)))} name splits, but the files in "
+            f"{quote('/'.join(others[0]) or '.')} are in none. List the folders you want under "
+            "path, or set split_folders: false.",
+            ("path",),
+        )
+
+    def by_split(
+        self, partitions: Sequence[FilePartition], divides_train: bool
+    ) -> list[tuple[Self, Sequence[FilePartition]]]:
+        groups: dict[str | None, list[FilePartition]] = {}
+        for each in partitions:
+            groups.setdefault(getattr(each, "split", None), []).append(each)
+        if None in groups or not groups or self._only:
+            return [(self, partitions)]
+        found: list[tuple[Self, Sequence[FilePartition]]] = []
+        for split in sorted(groups, key=lambda name: (name != "train", name)):
+            source = self.model_copy(
+                update={"split": None if divides_train and split == "train" else split}
+            )
+            source._only = split
+            found.append((source, groups[split]))
+        return found
+
+    def survey_files(self, partitions: Sequence[FilePartition], request: Request) -> Survey:
+        label = pa.float64() if "label" in request.numeric - request.kept else pa.string()
+        types = {self.column: pa.binary(), "path": pa.string(), "label": label}
+        named = set(named_columns(request))
+        further = {
+            name: kind for name, kind in {**self.measures, **_NAMES}.items() if name in named
+        }
+        return Survey(pa.schema(types | further))
+
+    def read_file(self, partition: FilePartition, reading: Reading) -> Iterator[Chunk]:
+        yield self._chunk([partition], [_bytes_of(partition)], reading)
+
+    def read_together(self, partitions: Sequence[FilePartition], reading: Reading) -> Chunk | None:
+        if reading.survey.details or any(
+            folder_columns.values_of(each.file) for each in partitions
+        ):
+            return None
+
+        def confirmed(partition: FilePartition) -> bytes:
+            try:
+                return _bytes_of(partition)
+            finally:
+                self.confirm(partition)
+
+        read = map_waiting if storage.is_url(partitions[0].file.path) else map
+        return self._chunk(partitions, list(read(confirmed, partitions)), reading)
+
+    def _chunk(
+        self, partitions: Sequence[FilePartition], files: Sequence[bytes], reading: Reading
+    ) -> Chunk:
+        for each in partitions if not (self._only or self.split) else ():
+            if (split := getattr(each, "split", None)) not in (None, "train"):
+                raise DataError(
+                    f"{storage.shown(each.file.path)} is in the split {split} by its folder, "
+                    "which only a recipe's own bounded sources tell apart. Name one split's folder "
+                    "as path, or set split_folders: false."
+                )
+        paths = [path_text(each.file) for each in partitions]
+        names = [path.rpartition("/")[2] for path in paths]
+        values = {
+            "path": paths,
+            "label": [getattr(each, "class_name", None) for each in partitions],
+            "file_name": names,
+            "stem": [os.path.splitext(name)[0] for name in names],
+        }
+        columns, faults = self.measured(files, self.column)
+        columns |= {
+            name: pa.array(values[name], pa.string())
+            for name in reading.schema.names
+            if name in values
+        }
+        # Arrow's builder would copy them again each time that it grows.
+        offsets = offsets_of(np.array([len(each) for each in files])).astype(np.int32)
+        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(files))]
+        columns[self.column] = pa.Array.from_buffers(pa.binary(), len(files), buffers)
+        return conform(
+            columns,
+            len(files),
+            reading,
+            lambda row: Origin(partitions[row].file.path),
+            faults=faults,
+        )
+
+    @classmethod
+    def measured(
+        cls, files: Sequence[bytes | None], column: str
+    ) -> tuple[dict[str, pa.Array], dict[int, Fault]]:
+        """The columns of `measures`, and the rows whose headers cannot be read."""
+        found, faults = {}, {}
+        for row, data in enumerate(files):
+            try:
+                if data is not None:
+                    found[row] = cls.measure(data)
+            except BadMedia as error:
+                faults[row] = Fault.of("the file", str(error), column)
+        return {
+            name: pa.array(
+                [found[row][place] if row in found else None for row in range(len(files))], kind
+            )
+            for place, (name, kind) in enumerate(cls.measures.items())
+        }, faults
+
+
+def _bytes_of(partition: FilePartition) -> bytes:
+    check_member_size(partition.file.size, partition.file.path)
+    return storage.read_bytes(partition.file.path)
+
+
+def _split_called(folder: str) -> str | None:
+    """For a name that says nothing else."""
+    return split_named_in(folder.lower()) if folder.isalpha() else None
+
+
+def _class_in(folders: Sequence[str]) -> str | None:
+    """A name such as `year=2024` gives a column of its own."""
+    name = next((each for each in reversed(folders) if "=" not in each), None)
+    return name and os.fsencode(name).decode("utf-8", "backslashreplace")
+
+
+def _below_one_root(files: Sequence[FileInfo]) -> list[tuple[str, ...]]:
+    """Each file's folders, from the deepest one that holds all paths and globs of the source."""
+    starts = {(file.path.rpartition("/")[0], len(file.folders)) for file in files}
+    root = common_folder([f"{folder.rsplit('/', below)[0]}/" for folder, below in starts])
+    below = {folder: tuple(f"{folder}/"[len(root) :].split("/")[:-1]) for folder, _ in starts}
+    return [below[file.path.rpartition("/")[0]] for file in files]
+
+
+class Images(MediaSource):
+    """One row a file: `image` with its bytes, its `path`, and `label` with its folder's name.
+
+    A recipe may also name `width`, `height`, `file_name` and `stem`.
+    """
+
+    name: ClassVar[str] = "images"
+    column: ClassVar[str] = "image"
+    measures: ClassVar[Mapping[str, pa.DataType]] = {"height": pa.int64(), "width": pa.int64()}
+    # HEIC cannot be read, but as bad rows such photos are accounted for.
+    suffixes: ClassVar[tuple[str, ...]] = (
+        *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff"),
+        *(".avif", ".ppm", ".pgm", ".pbm", ".heic", ".heif"),
+    )
+
+    @staticmethod
+    def measure(data: bytes) -> Sequence[float]:
+        return images.size_of(data)
+
+
+class Audio(MediaSource):
+    """One row a file: `audio` with its bytes, its `path`, and `label` with its folder's name.
+
+    A recipe may also name `duration` in seconds, `rate`, `channels`, `file_name` and `stem`.
+    """
+
+    name: ClassVar[str] = "audio"
+    column: ClassVar[str] = "audio"
+    measures: ClassVar[Mapping[str, pa.DataType]] = {
+        "duration": pa.float64(),
+        "rate": pa.int64(),
+        "channels": pa.int64(),
+    }
+    suffixes: ClassVar[tuple[str, ...]] = (
+        *(".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".au", ".caf", ".sph"),
+        *(".m4a", ".aac", ".wma"),
+    )
+
+    @staticmethod
+    def measure(data: bytes) -> Sequence[float]:
+        return (header := sounds.header_of(data)).duration, header.rate, header.channels

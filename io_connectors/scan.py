@@ -251,6 +251,7 @@ class Scan:
         if isinstance(partition, Recalled):
             raise SummaryLost(f"{partition.label}: its cached statistics are gone. Run again.")
         source = self.sources[number]
+        source.check_split(partition)
         try:
             yield from source.read(
                 partition, Reading(self.request, self.surveys[number], self.schema)

@@ -4,16 +4,27 @@ import abc
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, Self, TypeVar
 
 import pyarrow as pa
 
 from shardmill.arrow.hashing import digest
 from shardmill.arrow.types import common_type, type_name
 from shardmill.chunks import Chunk
-from shardmill.errors import DataError, quote
+from shardmill.errors import DataError, printable, quote
 from shardmill.options import Plugin, Registry, SplitName
 from shardmill.secrets import Hidden
+
+TRAIN = "train"
+
+
+class Condition(NamedTuple):
+    """A comparison that every row which a recipe keeps must meet. No null meets it."""
+
+    column: str
+    operator: Literal["in", "<", "<=", ">", ">="]
+    values: tuple[Any, ...]
+    """As a recipe spells them, so a date is text."""
 
 
 class Partition(Protocol):
@@ -145,7 +156,8 @@ class Source(Plugin, Generic[P]):
 
     def with_secrets(self) -> dict[str, Any]:
         """An entry from which an equal source can be made."""
-        hidden = {key: value for key, value in self if isinstance(value, Hidden)}
+        fields = type(self).model_fields
+        hidden = {key: own for key, own in self if isinstance(own, Hidden) or fields[key].exclude}
         return {self.name: self.options() | hidden}
 
     def has_plain_numbers(self, survey: Survey) -> bool:
@@ -178,11 +190,37 @@ class Source(Plugin, Generic[P]):
     def by_split(
         self, partitions: Sequence[P], divides_train: bool
     ) -> Sequence[tuple[Self, Sequence[P]]]:
-        """Where the listing shows splits: a source for each, with its partitions.
+        """Where the partitions have a `split`: a source for each, with its own.
 
-        If the recipe `divides_train` by a rule of its own, that source names no split.
+        If the recipe `divides_train` by a rule, that source names no split.
         """
-        return [(self, partitions)]
+        groups: dict[str | None, list[P]] = {}
+        for each in partitions if not self.split else ():
+            groups.setdefault(getattr(each, "split", None), []).append(each)
+        if None in groups or not groups:
+            return [(self, partitions)]
+        return [
+            (
+                self.model_copy(
+                    update={"split": None if divides_train and name == TRAIN else name}
+                ),
+                own,
+            )
+            for name, own in sorted(groups.items(), key=lambda each: (each[0] != TRAIN, each[0]))
+        ]
+
+    def check_split(self, partition: P) -> None:
+        """Keeps held-out rows from joining the others where `by_split` has not been asked."""
+        if not self.split and (split := getattr(partition, "split", None)) not in (None, TRAIN):
+            raise DataError(
+                f"{printable(partition.label.removesuffix('@0'))} is in the split {split}, "
+                "and only a recipe's own "
+                "bounded sources tell splits apart. Give this source the data of one."
+            )
+
+    def narrowed(self, conditions: Sequence[Condition]) -> Self:
+        """One that may leave out partitions in which no row meets all of these."""
+        return self
 
     def divide(self, partitions: Sequence[P], request: Request) -> Sequence[P]:
         """Finer parts for one run's workers, where those depend on the columns or cost something.
@@ -230,8 +268,18 @@ class Source(Plugin, Generic[P]):
         return replace(a, schema=pa.schema(types), notes=notes)
 
 
+def _spelt(entry: object) -> object:
+    """A frame stands for the source `memory`, and so does a dict of them by split."""
+    values = list(entry.values()) if isinstance(entry, Mapping) else [entry]
+    is_data = values and not any(
+        isinstance(each, Mapping | str | int | float | None) for each in values
+    )
+    is_named = isinstance(entry, Mapping) and entry.keys() & SOURCES.built_in.keys()
+    return {"memory": {"data": entry}} if is_data and not is_named else entry
+
+
 SOURCES: Registry[Source[Any]] = Registry(
-    "source", Source, "shardmill.io_connectors.sources", "source"
+    "source", Source, "shardmill.io_connectors.sources", "source", _spelt
 )
 
 

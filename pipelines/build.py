@@ -16,7 +16,8 @@ from shardmill.dataset.lock import writing_lock
 from shardmill.dataset.writer import refuse_foreign_files
 from shardmill.errors import RecipeError, UsageError, under
 from shardmill.io_connectors.files.source import listing_notes
-from shardmill.pipelines.inputs import Inputs
+from shardmill.pipelines.functions import inputs_of
+from shardmill.pipelines.progress_bar import progress_bar
 from shardmill.pipelines.result import BuildResult
 from shardmill.pipelines.runners.dependencies import check_recipe
 from shardmill.pipelines.runners.options import Runner
@@ -44,13 +45,13 @@ def build(
       variant: Writes this variant out in full, as a dataset of its own, with the recipe's cache.
       output: Where to write that variant. By default the recipe's path, then `-` and its name.
       overrides: Values to set in the recipe, by dotted key, such as `{"bad_rows.max": 10}`.
-      overwrite: Replaces an output that a different recipe made, or that is damaged.
+      overwrite: Replaces an output that is damaged, or whose data these sources do not have.
       workers: How many threads read and write locally. By default one for each core.
       beam_args: Beam's own flags, such as `["--direct_running_mode=multi_processing"]`.
       stop: Ends a local stream, from another thread.
     """
     settings = Settings(True, overwrite, workers, beam_args, variant=variant, stop=stop)
-    return launch(Recipe.of(recipe, overrides), settings, output)
+    return _watched(Recipe.of(recipe, overrides), settings, output)
 
 
 def fit(
@@ -62,7 +63,18 @@ def fit(
     beam_args: Sequence[str] = (),
 ) -> BuildResult:
     """Stores the statistics and the transform of every variant, and writes no shards."""
-    return launch(Recipe.of(recipe, overrides), Settings(False, overwrite, workers, beam_args))
+    return _watched(Recipe.of(recipe, overrides), Settings(False, overwrite, workers, beam_args))
+
+
+def _watched(
+    recipe: Recipe, settings: Settings, output: str | os.PathLike[str] | None = None
+) -> BuildResult:
+    try:
+        with progress_bar() as show:
+            return launch(recipe, replace(settings, on_progress=show), output)
+    except KeyboardInterrupt as interrupt:
+        interrupt.add_note("The build has stopped. Nothing that was stored before is lost.")
+        raise interrupt.with_traceback(None) from None
 
 
 def launch(
@@ -80,7 +92,7 @@ def launch(
     if recipe.is_unbounded and not settings.overwrite and _has_streamed(folder, recipe):
         return BuildResult.of(folder, False, False, 0, time.monotonic() - started)
     recipe = _for_batch(recipe)
-    inputs = Inputs.of(recipe)
+    inputs = inputs_of(recipe)
     run = Update(inputs, settings, folder, cache_of(recipe))
     refuse_foreign_files(run.folder)
     with contextlib.closing(run), contextlib.ExitStack() as locked:
@@ -98,7 +110,12 @@ def launch(
         result = BuildResult.of(
             run.folder, settings.write, changed, run.rows_scanned, seconds, run.rescans, detected
         )
-        return replace(result, job=run.monitor.link if run.monitor else None)
+        return replace(
+            result,
+            job=run.monitor.link if run.monitor else None,
+            edited=run.edited,
+            ids_changed=run.ids_changed,
+        )
 
 
 def _has_streamed(folder: DatasetFolder, recipe: Recipe) -> bool:

@@ -29,11 +29,13 @@ from shardmill.transforms.derivations import Derivations
 from shardmill.transforms.feature import Chain, Known, chains_of, load_files
 from shardmill.transforms.op import FOLD, Statistics
 from shardmill.transforms.ops.chat import json_columns, takes_conversations
+from shardmill.transforms.ops.python import Python
 from shardmill.transforms.preprocessing_fn import LoadedFn
 from shardmill.transforms.rows.dedup import Dedup
 from shardmill.transforms.rows.derive import Derive
 from shardmill.transforms.rows.group import Group
 from shardmill.transforms.rows.join import Join
+from shardmill.transforms.rows.pushdown import conditions_of
 from shardmill.transforms.rows.sourced import SourcedStep
 from shardmill.transforms.rows.split import Split
 from shardmill.transforms.rows.steps import RowStep, Steps
@@ -70,22 +72,27 @@ class Inputs:
     _divided: dict[int, Sequence[Partition]] = field(default_factory=dict, compare=False)
 
     @classmethod
-    def of(cls, recipe: Recipe, lists: bool = True) -> "Inputs":
-        """Without `lists` it touches no source, and has no partitions."""
+    def of(cls, recipe: Recipe, like: "Inputs | None" = None, *, lists: bool = True) -> "Inputs":
+        """It takes the partitions of any it is `like`. Without `lists` it has none."""
         with recipe.locating():
             variants = resolve_variants(recipe.features, recipe.rows, recipe.variants)
             if recipe.is_unbounded:
                 check_unbounded(recipe)
-            none: Sequence[Sequence[Partition]] = [()] * len(recipe.sources)
-            partitions = list_partitions(recipe.sources, recipe.base) if lists else none
-            for number, (source, listed) in enumerate(zip(recipe.sources, partitions, strict=True)):
-                _refuse_own_output(recipe, listed, ("sources", number, source.name))
-            recipe, partitions = _by_split(recipe, partitions)
-            with under("preprocessing_fn"):
-                own = recipe.preprocessing_fn.load(recipe.base) if recipe.preprocessing_fn else None
             columns = zip(*(each.rows for each in variants.values()), strict=False)
             agreed = itertools.takewhile(lambda steps: all(s == steps[0] for s in steps), columns)
             shared = tuple(steps[0] for steps in agreed)
+            none: Sequence[Sequence[Partition]] = [()] * len(recipe.sources)
+            if like:
+                recipe, partitions = recipe.with_sources_of(like.recipe), like.partitions
+            else:
+                conditions = conditions_of(shared, recipe.columns)
+                sources = [source.narrowed(conditions) for source in recipe.sources]
+                partitions = list_partitions(sources, recipe.base) if lists else none
+            for number, (source, listed) in enumerate(zip(recipe.sources, partitions, strict=True)):
+                _refuse_own_output(recipe, listed, ("sources", number, source.name))
+            recipe, partitions = (recipe, partitions) if like else _by_split(recipe, partitions)
+            with under("preprocessing_fn"):
+                own = recipe.preprocessing_fn.load(recipe.base) if recipe.preprocessing_fn else None
             frozen, views, loaded = Frozen.of(recipe), {}, dict[str, Statistics]()
             for name, variant in variants.items():
                 rows = variant.rows[len(shared) :]
@@ -194,6 +201,11 @@ class Inputs:
         """Whether the transform of any variant depends on a pass over the data."""
         chains = (chain for view in self.views.values() for chain in view.chains)
         return bool(self.preprocessing) or any(s.needs_a_pass for c in chains for s in c.steps)
+
+    @property
+    def functions(self) -> tuple[str, ...]:
+        """Of its `python` ops."""
+        return tuple(each.function for each in self.plugins if isinstance(each, Python))
 
     @property
     def plugins(self) -> list[Plugin]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
@@ -24,6 +24,7 @@ from shardmill.pipelines.tally import Tally, check_bad_rows, spread_rows
 from shardmill.recipe.model import BadRows
 from shardmill.threads import flat_map_ahead, usable_cores
 from shardmill.transforms.feature import Chain
+from shardmill.transforms.inline import Shipped
 from shardmill.transforms.kernel import may_have_kernels
 from shardmill.transforms.rows.lookup import Lookup
 
@@ -90,6 +91,7 @@ class Job:
     """For each source: all but the data that decides which rows a task gives, in which split."""
     uses_kernels: bool = False
     workers: int | None = None
+    functions: Shipped = field(default_factory=Shipped)
 
     def each_task(
         self, name: str, tasks: Sequence[Task], function: TaskFunction, chains: Sequence[Chain] = ()

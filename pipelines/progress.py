@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from shardmill.errors import ShardmillError
+from shardmill.units import count_of
 
 if TYPE_CHECKING:
     from shardmill.pipelines.graph_process import GraphProcess
@@ -31,6 +32,14 @@ class Progress:
     updated: float = 0
     detail: str = ""
     """What to say in the place of the average rate."""
+
+    def __str__(self) -> str:
+        if self.detail:
+            return f"{self.name}: {count_of(self.rows, 'row')}, {self.detail}"
+        if not self.rows:
+            return f"{self.name}..."
+        rate = self.rows / max(self.updated - self.started, 1e-3)
+        return f"{self.name}: {count_of(self.rows, 'row')}, {rate:,.0f} rows/s"
 
 
 OnProgress = Callable[[Sequence[Progress]], None]

@@ -1,10 +1,15 @@
 """What `build` and `fit` report."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from shardmill.chunks import Counts
-from shardmill.dataset.folder import DatasetFolder
+from shardmill.chunks import Counts, how_joined, how_ruled
+from shardmill.dataset.folder import REJECTS, DatasetFolder
+from shardmill.display import html_lines, notes_table, table
+from shardmill.errors import printable
+from shardmill.storage import shown
+from shardmill.units import count_of, format_size
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,18 @@ class BuildResult:
     """The link to a Dataflow job."""
     finished: bool = True
     """False if Beam's flags said only to stage or submit the job. All counts are then 0."""
+    edited: list[str] = field(default_factory=list)
+    """The keys in which the recipe differs from the one whose output this run has replaced."""
+    ids_changed: dict[str, int] = field(default_factory=dict)
+    """By feature, how many tokens have another id than in the transform that it has replaced."""
+
+    def __repr__(self) -> str:
+        return "\n".join(
+            build_summary(self) if self.splits or not self.finished else [fit_summary(self)]
+        )
+
+    def _repr_html_(self) -> str:
+        return html_lines(repr(self).splitlines())
 
     @classmethod
     def pending(cls, folder: DatasetFolder, seconds: float, job: str | None) -> "BuildResult":
@@ -91,3 +108,71 @@ class BuildResult:
             detected=list(detected),
             rescans=list(rescans) if rows_scanned else [],
         )
+
+
+def pending(result: BuildResult) -> str:
+    going_on = " The job has not been waited for, and commits by itself." * bool(result.job)
+    return f"No new rows are in {shown(result.path)} yet.{going_on}"
+
+
+def fit_summary(result: BuildResult) -> str:
+    if not result.finished:
+        return pending(result)
+    path = shown(result.path)
+    return (
+        f"Fitted {path} in {result.seconds:.1f} s." if result.changed else f"{path} is up to date."
+    )
+
+
+def build_summary(result: BuildResult) -> list[str]:
+    if not result.finished:
+        return [pending(result)]
+    path, rows = shown(result.path), count_of(result.rows_written, "row")
+    if result.rows_packed is not None:
+        rows += f" packed into {result.rows_packed:,},"
+    size = f"{rows} in {count_of(result.shards, 'shard')}, {format_size(result.bytes)}"
+    lines = [
+        f"Built {path} in {result.seconds:.1f} s: {size}."
+        if result.changed
+        else f"{path} is up to date: {size}."
+    ]
+    lines.append("  " + ", ".join(f"{name} {rows:,}" for name, rows in result.splits.items()))
+    if result.rows_added or result.rows_written != result.rows_read:
+        added = f" + {result.rows_added:,} added" if result.rows_added else ""
+        place = f" (see {os.path.join(path, REJECTS)})" if result.rows_rejected else ""
+        lines.append(
+            f"  {result.rows_read:,} read{added} = {result.rows_written:,} written + "
+            f"{result.rows_filtered:,} filtered + {result.rows_rejected:,} rejected{place}"
+        )
+    lines += [f"  {how_joined(step, **rows)}" for step, rows in result.joins.items()]
+    lines += [f"  {how_ruled(*each)}" for each in result.rules.items()]
+    lines += [
+        f"  warning: the split {name} has no rows" for name, n in result.splits.items() if not n
+    ]
+    if result.notes and result.changed:
+        lines.append(notes_table(result.notes))
+    if result.edited:
+        lines.append(
+            f"  The recipe has changed in {', '.join(result.edited)}, so the earlier rows "
+            "were replaced."
+        )
+    lines += [
+        f"  warning: {count_of(count, 'id')} of {printable(name)} changed. A model of the "
+        "earlier build needs its own transform."
+        for name, count in result.ids_changed.items()
+    ]
+    if result.variants:
+        lines.append(f"  one copy for {count_of(len(result.variants), 'variant')}")
+    if result.drift:
+        lines += ["Drift of the new rows", table((n, _drift(d)) for n, d in result.drift.items())]
+    return lines
+
+
+def _drift(found: Mapping[str, float]) -> str:
+    if "unknown_rate" in found:
+        new, fitted = found["unknown_rate"], found["fitted_unknown_rate"]
+        return f"{new:.2%} unknown, and {fitted:.2%} in the fit"
+    return (
+        f"mean {found['mean']:.6g}, and {found['fitted_mean']:.6g} in the fit: "
+        f"{found['mean_shift']:+.2f} standard deviations"
+    )

@@ -1,5 +1,6 @@
 """One run of `build` or `fit`: decides what is left to do, and runs the job that does it."""
 
+import contextlib
 import functools
 import os
 import secrets
@@ -17,7 +18,7 @@ from shardmill.dataset.manifest import Manifest, StoredFit
 from shardmill.dataset.shards import RejectsFile
 from shardmill.dataset.staged import stage_fit_copy
 from shardmill.dataset.writer import discard_staged, earlier_manifest, tidy
-from shardmill.errors import DatasetError, StorageError, UsageError
+from shardmill.errors import DatasetError, ShardmillError, StorageError, UsageError
 from shardmill.io_connectors.scan import SummaryLost, Task, survey_to_json
 from shardmill.io_connectors.source import release
 from shardmill.pipelines.fit import fit_stages
@@ -28,6 +29,7 @@ from shardmill.pipelines.lookups import keyed_in, lookup_stages
 from shardmill.pipelines.plan import Plan, with_wider_types
 from shardmill.pipelines.progress import Monitor, OnProgress, watched
 from shardmill.pipelines.reader import RowChecksums
+from shardmill.pipelines.replacing import refuse_other_recipe, why_irreplaceable
 from shardmill.pipelines.runners.dependencies import dependencies_of
 from shardmill.pipelines.runners.launcher import Launcher
 from shardmill.pipelines.runners.options import Runner
@@ -36,14 +38,16 @@ from shardmill.pipelines.stages import Stage, State
 from shardmill.pipelines.summary_cache import RecalledPartitions
 from shardmill.pipelines.surveys import SavedSurveys, request_key, source_key
 from shardmill.pipelines.tasks import tasks_for
-from shardmill.pipelines.write import Target, commit_fit_stage, write_stages
+from shardmill.pipelines.write import Target, commit_fit_stage, mark_of, write_stages
 from shardmill.recipe.model import differing_keys
 from shardmill.threads import usable_cores
-from shardmill.transforms import sharing
+from shardmill.transforms import inline, sharing
+from shardmill.transforms.changes import id_changes
 from shardmill.transforms.feature import Chain, kinds_of, stored_among
 from shardmill.transforms.kernel import has_kernels, may_have_kernels
 from shardmill.transforms.rows.steps import key_of
 from shardmill.transforms.statistics.passes import needs_by_pass
+from shardmill.transforms.transform import FittedTransform
 from shardmill.version import VERSION
 
 _MOST_ATTEMPTS = 12
@@ -80,6 +84,9 @@ class Update:
         self.monitor: Monitor | None = None
         """That of the last job."""
         self.rescans: list[str] = []
+        self.edited: list[str] = []
+        """The keys in which the recipe differs from the one whose output it replaces."""
+        self.ids_changed: dict[str, int] = {}
         self._graph_process: GraphProcess | None = None
 
     @functools.cached_property
@@ -144,6 +151,7 @@ class Update:
             tidy(self.folder)
             return False
         self.prepare()
+        before = self._stored_transform()
         try:
             attempt = functools.partial(self._attempt, earlier)
             with_wider_types(self._whole_plan(), attempt, _MOST_ATTEMPTS)
@@ -151,18 +159,38 @@ class Update:
             # On a full disk, what was written is in the way.
             discard_staged(self.folder)
             raise
+        finally:
+            inline.accept_changes(self._inputs.functions)
         self.rescans = list(dict.fromkeys(self.rescans))
+        if before and (after := self._stored_transform()):
+            found = id_changes(before, after).items()
+            self.ids_changed = {name: each.changed for name, each in found if each.changed}
         return True
+
+    def _stored_transform(self) -> FittedTransform | None:
+        """A damaged one is no reason to stop the build that replaces it."""
+        with contextlib.suppress(ShardmillError):
+            if self.folder.has_manifest() and (fit := self.folder.manifest().transform):
+                return FittedTransform(self.folder.read(fit.file))
+        return None
 
     def _earlier(self) -> Manifest | None:
         """What is there to build on. `overwrite` trusts none of its shards."""
         earlier = earlier_manifest(self.folder, self._settings.overwrite)
         if earlier is None or self._settings.overwrite:
             return None
-        if differing_keys(self._identity, earlier.recipe):
+        if keys := differing_keys(self._identity, earlier.recipe):
             # A mistake in the recipe is the more useful thing to hear of.
             self.plan()
-        refuse_other_recipe(self.folder, self._identity, earlier)
+            why = why_irreplaceable(
+                self.folder, earlier, self._inputs, keys, functools.partial(mark_of, self._salt)
+            )
+            if why or (earlier.contents and not self._settings.write):
+                refuse_other_recipe(
+                    self.folder, self._identity, earlier, why or "a fit would drop its rows"
+                )
+            self.edited = keys
+            return None
         if earlier.stream:
             raise UsageError(
                 f"{self.folder} has rows from an unbounded source, which this run would lose. "
@@ -324,6 +352,7 @@ class Update:
             reading_keys=keys if self._uses_kernels else [f"{key} graph" for key in keys],
             uses_kernels=self._uses_kernels,
             workers=self._settings.workers,
+            functions=inline.Shipped(self._inputs.functions),
         )
 
     def _target(self, earlier: Manifest | None) -> Target:
@@ -375,14 +404,6 @@ def _is_for_kernels(inputs: Inputs, chains: Sequence[Chain], has: Callable[[Chai
         step.is_in_graph for chain in chains if not chain.is_kept for step in chain.steps
     )
     return is_one_transform and has_graph and all(has(c) for c in with_ops if not c.is_kept)
-
-
-def refuse_other_recipe(folder: DatasetFolder, ours: dict[str, Any], earlier: Manifest) -> None:
-    if keys := differing_keys(ours, earlier.recipe):
-        raise UsageError(
-            f"{folder} was made by a different recipe (it differs in {', '.join(keys)}). "
-            "Pass --overwrite to replace it, or choose another output path."
-        )
 
 
 def _reasons_to_rescan(plan: Plan, fits: bool) -> Iterator[str]:

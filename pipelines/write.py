@@ -71,7 +71,7 @@ class Target:
     rejects: Callable[[], RejectsFile]
 
     def mark_of(self, source: int, partition: Partition) -> str:
-        return digest(source, self.salt + partition.fingerprint)[:16]
+        return mark_of(self.salt, source, partition)
 
     def committed_receipts(self) -> dict[tuple[str, ...], Receipt]:
         """By the partitions that they read. Regrouping leaves none that has its own shards."""
@@ -79,6 +79,10 @@ class Target:
             if self.earlier and self.earlier.is_from_this_release and not self.output.regroups:
                 return {each.partitions: each for each in self.folder.receipts(self.earlier)}
         return {}
+
+
+def mark_of(salt: str, source: int, partition: Partition) -> str:
+    return digest(source, salt + partition.fingerprint)[:16]
 
 
 def transform_in(folder: DatasetFolder, fit: StoredFit) -> FittedTransform:

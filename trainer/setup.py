@@ -15,7 +15,7 @@ DEPENDENCIES = {
     # A variant and `shardmill inspect` look at the stored recipe, which imports these.
     *("isal", "pyyaml", "zstandard"),
 }
-EXTRAS = ("gcs", "images", "s3")
+EXTRAS = ("gcs", "images", "pandas", "s3")
 
 full = runpy.run_path(str(Path(__file__).resolve().parents[1] / "setup.py"))["PROJECT"]
 ranges = {re.split(r"[^\w-]", each)[0]: each for each in full["install_requires"]}

@@ -1,6 +1,7 @@
 """Checksums of a function in a notebook or a script, and of the global variables that it reads."""
 
 import contextlib
+import copy
 import dis
 import hashlib
 import sys
@@ -28,7 +29,7 @@ class Variables:
         found, waiting = dict[str, str](), {self._name}
         while waiting:
             if (name := waiting.pop()) in values and name not in found:
-                found[name] = _Hasher(waiting).checksum(values[name])
+                found[name] = Hasher(waiting).checksum(values[name])
         self._seconds = time.monotonic() - started
         return dict(sorted(found.items()))
 
@@ -51,10 +52,16 @@ class Variables:
 
 def code_checksum(function: Any) -> str:
     """Of its own instructions alone."""
-    return _Hasher(set()).checksum(getattr(function, "__code__", None))
+    return Hasher(set()).checksum(getattr(function, "__code__", None))
 
 
-class _Hasher:
+def names_in(code: types.CodeType) -> set[str]:
+    """Of the globals, attributes and modules that it uses, also in the functions inside it."""
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return set(code.co_names).union(*map(names_in, inner))
+
+
+class Hasher:
     """Equal values get equal checksums in every process, which their pickles would not."""
 
     def __init__(self, names: set[str]) -> None:
@@ -82,11 +89,11 @@ class _Hasher:
                 # Holding the value keeps its id from being used again.
                 self._seen[id(value)] = len(self._seen), value
             self._hash.update(f"{type(value).__qualname__}(".encode())
-            for part in self._parts(value):
+            for part in self.parts(value):
                 self._add(part)
             self._hash.update(b")")
 
-    def _parts(self, value: Any) -> list[Any]:
+    def parts(self, value: Any) -> list[Any]:
         if type(value) in (list, tuple):
             return list(value)
         if type(value) in (dict, types.MappingProxyType):
@@ -108,8 +115,8 @@ class _Hasher:
     def _member(self, value: Any) -> str:
         if type(value) in _PLAIN:
             return repr(value)
-        hasher = _Hasher(self._names)
-        hasher._seen = dict(self._seen)
+        hasher = copy.copy(self)
+        hasher._hash, hasher._seen = hashlib.sha256(), dict(self._seen)
         return hasher.checksum(value)
 
 

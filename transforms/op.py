@@ -296,4 +296,8 @@ def _counts_as_number(kind: pa.DataType) -> bool:
     return is_number(kind) or pa.types.is_boolean(kind) or pa.types.is_temporal(kind)
 
 
-OPS: Registry[Op] = Registry("op", Op, "shardmill.transforms.ops")
+def _spelt(entry: object) -> object:
+    return {"python": {"function": entry}} if callable(entry) else entry
+
+
+OPS: Registry[Op] = Registry("op", Op, "shardmill.transforms.ops", spell=_spelt)

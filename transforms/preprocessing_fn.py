@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from shardmill.arrow import arrays
 from shardmill.arrow.types import inner_shape, is_list, is_sequence, list_depth, type_name
-from shardmill.errors import RecipeError, quote, under
+from shardmill.errors import RecipeError, describe, quote, under
 from shardmill.frameworks import tf, tft
 from shardmill.options import OneOrMore, Options
 from shardmill.transforms import user_code
@@ -101,9 +101,7 @@ class LoadedFn:
         try:
             tensors, outputs = internals.trace(self.portable_function, type_specs(inputs))
         except Exception as error:
-            raise RecipeError(
-                f"{self.options.function} raised {user_code.describe(error)}"
-            ) from None
+            raise RecipeError(f"{self.options.function} raised {describe(error)}") from None
         features = {}
         for name, tensor in sorted(outputs.items()):
             used = _inputs_behind(tensor, tensors) or list(inputs)[:1]

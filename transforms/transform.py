@@ -24,7 +24,7 @@ from shardmill.chunks import Fault
 from shardmill.dataset.transform_folder import extract_graph
 from shardmill.errors import DataError, UsageError, quote
 from shardmill.frameworks import tensorflow_text
-from shardmill.transforms import program
+from shardmill.transforms import inline, program
 from shardmill.transforms.decoder import Decoder
 from shardmill.transforms.derivations import Derivations
 from shardmill.transforms.feature import Chain, Feature, Known, kinds_of, output_schema
@@ -386,7 +386,7 @@ def refuse_user_code(
     for name in () if allow_code else features:
         for op in (step.op for step in fitted.chains[name].steps[first_step:]):
             if isinstance(op, ArrowOp) and op.runs_user_code:
-                function = quote(op.options()["function"])
+                function = quote(inline.shown(op.options()["function"]))
                 raise UsageError(
                     f"the feature {quote(name)} runs the Python code {function}. "
                     "Pass allow_code=True if you trust this dataset."

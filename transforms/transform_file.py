@@ -21,6 +21,7 @@ from shardmill.transforms.tensorflow.context import asset_name
 from shardmill.transforms.values import to_form
 
 _DESCRIPTION = "transform.json"
+_FUNCTIONS = "functions/"
 
 
 class StoredFeature(Record):
@@ -105,6 +106,17 @@ class TransformFile:
     @property
     def has_graph(self) -> bool:
         return any(name.startswith(GRAPH) for name in self._zip.namelist())
+
+    def functions(self) -> dict[str, bytes]:
+        """The pickles that `Transform.save` has stored, by reference."""
+        names = (name for name in self._zip.namelist() if name.startswith(_FUNCTIONS))
+        return {name.removeprefix(_FUNCTIONS): self._zip.read(name) for name in names}
+
+    def with_functions(self, functions: Mapping[str, bytes]) -> bytes:
+        members = {n: self._zip.read(n) for n in self._zip.namelist() if n != _DESCRIPTION}
+        return _zipped(
+            self.description, members | {_FUNCTIONS + n: each for n, each in functions.items()}
+        )
 
     def with_graph(
         self, description: Description, statistics: Mapping[str, Statistics], folder: str

@@ -1,13 +1,13 @@
 """Finds what a recipe names as `module:name`, and tells when its code has changed."""
 
 import contextlib
+import ctypes
 import hashlib
 import importlib
 import operator
 import re
 import sys
 import threading
-import traceback
 import types
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any
@@ -16,11 +16,12 @@ import cachetools
 from pydantic import AfterValidator
 
 from shardmill import storage
-from shardmill.errors import RecipeError, StorageError, did_you_mean, printable, quote
-from shardmill.transforms import importer, notebook
+from shardmill.errors import RecipeError, StorageError, describe, did_you_mean, quote
+from shardmill.transforms import notebook
 from shardmill.transforms.importer import Importer, first_seen
 from shardmill.transforms.imports import Module, imported_by, locate
 
+_calling: set[threading.Thread] = set()
 _loading = threading.RLock()
 _loaded = cachetools.LRUCache[tuple[object, ...], tuple[Importer, types.ModuleType]](16)
 
@@ -140,10 +141,32 @@ class UserCode:
             # A worker has it beside the module.
             installed = storage.resolve(name, own.root)
             path = installed if storage.is_file(installed) else path
-        try:
-            return storage.checksum_of(path)[:32]
-        except StorageError as error:
-            raise RecipeError(str(error), ("files",)) from None
+        return file_checksums([path], self._folder)[path]
+
+
+def file_checksums(names: Sequence[str], folder: str) -> dict[str, str]:
+    try:
+        return {name: storage.checksum_of(storage.resolve(name, folder))[:32] for name in names}
+    except StorageError as error:
+        raise RecipeError(str(error), ("files",)) from None
+
+
+@contextlib.contextmanager
+def interruptible() -> Iterator[None]:
+    """The context for a call of a user's function, which may take minutes over one batch."""
+    _calling.add(thread := threading.current_thread())
+    try:
+        yield
+    finally:
+        _calling.discard(thread)
+
+
+def interrupt_calls() -> None:
+    """Ctrl-C reaches only the main thread. This passes it on to a build's own."""
+    for thread in _calling.copy():
+        if thread.name.startswith(("shardmill-worker", "shardmill-transform")):
+            ident = ctypes.c_ulong(thread.ident or 0)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(KeyboardInterrupt))
 
 
 def _checksum(data: bytes) -> str:
@@ -156,16 +179,3 @@ def _imported_by_main() -> set[str]:
     return modules | {
         e.__module__ or "" for e in values if isinstance(e, types.FunctionType | type)
     }
-
-
-def describe(error: BaseException) -> str:
-    """An exception from a user's code on one line, with the place that raised it."""
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [
-        frame
-        for frame in frames
-        if "site-packages" not in frame.filename
-        and not frame.filename.startswith((__file__, importer.__file__, "<frozen"))
-    ] or frames
-    place = f" ({storage.shown(own[-1].filename)}:{own[-1].lineno})" if own else ""
-    return printable(f"{type(error).__name__}: {' '.join(str(error).split())[-300:]}") + place

@@ -77,7 +77,10 @@ def separated(survey: Survey) -> tuple[Survey, Types]:
 class FolderColumns:
     """Adds the values in a file's folder names to each of its rows."""
 
-    def __init__(self, file: FileInfo, reading: Reading, allows_missing: bool) -> None:
+    def __init__(
+        self, file: FileInfo, reading: Reading, allows_missing: bool, more: Mapping[str, str]
+    ) -> None:
+        """`more` has further values that are the same in the whole file."""
         (own, types), request = separated(reading.survey), reading.request
         if request.columns is not None:
             request = replace(request, columns=tuple(n for n in request.columns if n not in types))
@@ -85,7 +88,7 @@ class FolderColumns:
         self._schema = reading.schema
         self._values: dict[str, pa.Scalar] = {}
         self._fault: Fault | None = None
-        values = values_of(file)
+        values = {**values_of(file), **more}
         for field in (each for each in reading.schema if each.name in types):
             if field.name not in values and not allows_missing:
                 raise OptionNeeded(

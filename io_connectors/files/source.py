@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, ClassVar
 
-from pydantic import BeforeValidator
+import pyarrow as pa
+from pydantic import BeforeValidator, Field
 
 from shardmill import storage
 from shardmill.chunks import Chunk
-from shardmill.errors import DataError, RecipeError, list_names
+from shardmill.errors import DataError, RecipeError, list_names, quote
 from shardmill.io_connectors.files import folder_columns
 from shardmill.io_connectors.files.compression import COMPRESSED_SUFFIXES
 from shardmill.io_connectors.source import (
@@ -43,6 +44,8 @@ class FilePartition:
     """None means to the end of the file."""
     note: str | None = None
     """A note about the files that the listing left out."""
+    split: str | None = None
+    """The one that its folder names, for a source that goes by those."""
 
     @property
     def label(self) -> str:
@@ -75,6 +78,9 @@ class FileSource(Source[FilePartition]):
 
     partition_size: ByteSize | None = None
     """How much of a large file one worker reads at a time. By default 8 to 64 MiB."""
+
+    path_column: Annotated[str, Field(min_length=1)] | None = None
+    """Adds a column of this name, with the path of each row's file."""
 
     suffixes: ClassVar[tuple[str, ...]] = ()
     """The usual endings of this format's files, which are the ones taken from a folder."""
@@ -117,7 +123,13 @@ class FileSource(Source[FilePartition]):
     def survey(self, partitions: Sequence[FilePartition], request: Request) -> Survey:
         own = self.survey_files(partitions, request)
         files = (part.file for part in partitions if not part.start)
-        return folder_columns.added(own, folder_columns.infer(files, own, request))
+        types = dict(folder_columns.infer(files, own, request))
+        if name := self.path_column:
+            if name in (*own.schema.names, *types):
+                problem = f"the data has a column {quote(name)} of its own. Choose another name."
+                raise RecipeError(problem, ("path_column",))
+            types[name] = pa.string()
+        return folder_columns.added(own, types)
 
     def read(self, partition: FilePartition, reading: Reading) -> Iterator[Chunk]:
         file = partition.file
@@ -129,8 +141,9 @@ class FileSource(Source[FilePartition]):
         used = wider if reading.request.columns is None else reading.request.columns
         if any(wider.get(name) != types.get(name) for name in used):
             raise SurveyRevised(folder_columns.added(own, wider))
+        more = {self.path_column: path_text(file)} if self.path_column else {}
         is_lenient = getattr(self, "allow_missing_columns", True)
-        columns = folder_columns.FolderColumns(file, reading, is_lenient)
+        columns = folder_columns.FolderColumns(file, reading, is_lenient, more)
         try:
             yield from map(columns.add_to, self.read_file(partition, columns.own_reading))
         except SurveyRevised as revision:

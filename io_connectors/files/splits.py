@@ -7,10 +7,11 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from shardmill import storage
-from shardmill.errors import RecipeError
+from shardmill.errors import RecipeError, quote
 from shardmill.io_connectors.files.source import FilePartition
 from shardmill.io_connectors.source import Partition, Source
 from shardmill.io_connectors.unbounded_source import UnboundedSource
+from shardmill.storage import FileInfo
 
 _SPLITS = {
     "train": "train",
@@ -22,6 +23,7 @@ _SPLITS = {
     **{f"{name}set": name for name in ("train", "test", "dev", "val", "eval")},
 }
 
+Folders = tuple[str, ...]
 FileRows = tuple[str, str | None]
 
 
@@ -44,6 +46,40 @@ def common_folder(paths: Collection[str]) -> str:
     first, last = (pick(paths).split("/")[:-1] for pick in (min, max))
     shared = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, last, strict=False))
     return "".join(f"{name}/" for name, _ in shared)
+
+
+def split_called(folder: str) -> str | None:
+    """For a name that says nothing else."""
+    return split_named_in(folder.lower()) if folder.isalpha() else None
+
+
+def below_one_root(files: Sequence[FileInfo]) -> list[tuple[str, ...]]:
+    """Each file's folders, from the deepest one that holds all paths and globs of the source."""
+    starts = {(file.path.rpartition("/")[0], len(file.folders)) for file in files}
+    root = common_folder([f"{folder.rsplit('/', below)[0]}/" for folder, below in starts])
+    below = {folder: tuple(f"{folder}/"[len(root) :].split("/")[:-1]) for folder, _ in starts}
+    return [below[file.path.rpartition("/")[0]] for file in files]
+
+
+def splits_of_folders(folders: set[Folders]) -> dict[Folders, tuple[int, str]]:
+    """For each, how many of its names reach to that of a split, and the split. Or else for none."""
+    found = {}
+    for names in folders:
+        for depth, name in reversed(list(enumerate(names, 1))):
+            if split := split_named_in(name):
+                found[names] = depth, split
+    if not (others := sorted(folders - found.keys())):
+        return found
+    # Among other classes, `train`, `bullet_train` and `test_tube` are just some more.
+    whole = {split_called(own[depth - 1]) for own, (depth, _) in found.items()} - {None}
+    if len(whole) < 2 and all(depth == len(own) for own, (depth, _) in found.items()):
+        return {}
+    raise RecipeError(
+        f"folders such as {quote('/'.join(min(found)))} name splits, but the files in "
+        f"{quote('/'.join(others[0]) or '.')} are in none. List the folders that you want under "
+        "path, or set split_folders: false.",
+        ("path",),
+    )
 
 
 def rows_of(source: Source[Any], path: str) -> FileRows:

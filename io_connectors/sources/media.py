@@ -4,21 +4,20 @@ import abc
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
-from pydantic import PrivateAttr, StrictBool
+from pydantic import StrictBool
 
 from shardmill import storage
 from shardmill.arrow.arrays import offsets_of
 from shardmill.chunks import Chunk, Fault, Origin
-from shardmill.errors import DataError, RecipeError, quote
 from shardmill.io_connectors.columns import conform, named_columns
 from shardmill.io_connectors.files import folder_columns
 from shardmill.io_connectors.files.archives import check_member_size
 from shardmill.io_connectors.files.source import FilePartition, FileSource, path_text
-from shardmill.io_connectors.files.splits import common_folder, split_named_in
+from shardmill.io_connectors.files.splits import below_one_root, split_called, splits_of_folders
 from shardmill.io_connectors.source import Reading, Request, Survey
 from shardmill.media import BadMedia, images, sounds
 from shardmill.storage import FileInfo
@@ -30,7 +29,6 @@ _NAMES = {"file_name": pa.string(), "stem": pa.string()}
 @dataclass(frozen=True, slots=True)
 class MediaPartition(FilePartition):
     class_name: str | None = None
-    split: str | None = None
 
     @property
     def fingerprint(self) -> str:
@@ -46,8 +44,6 @@ class MediaSource(FileSource):
     measures: ClassVar[Mapping[str, pa.DataType]]
     """What a header tells. These are columns only if a recipe names them."""
 
-    _only: str | None = PrivateAttr(None)
-
     @staticmethod
     @abc.abstractmethod
     def measure(data: bytes) -> Sequence[float]:
@@ -59,7 +55,7 @@ class MediaSource(FileSource):
 
     def cut(self, file: FileInfo) -> Iterator[FilePartition]:
         split = (
-            next(filter(None, map(_split_called, file.folders)), None)
+            next(filter(None, map(split_called, file.folders)), None)
             if self.split_folders
             else None
         )
@@ -67,62 +63,15 @@ class MediaSource(FileSource):
 
     def partitions(self, base: str) -> list[FilePartition]:
         listed = super().partitions(base)
-        folders = _below_one_root([each.file for each in listed])
-        splits = (
-            self._splits(set(folders))
-            if (self.split_folders and not self.split) or self._only
-            else {}
-        )
+        folders = below_one_root([each.file for each in listed])
+        splits = splits_of_folders(set(folders)) if self.split_folders and not self.split else {}
         found: list[FilePartition] = []
         for each, own in zip(listed, folders, strict=True):
             depth, split = splits.get(own, (0, None))
-            if self._only in (None, split):
-                found.append(
-                    MediaPartition(
-                        each.file,
-                        each.size,
-                        note=each.note,
-                        class_name=_class_in(own[depth:]),
-                        split=split,
-                    )
-                )
-        return found
-
-    def _splits(self, folders: set[tuple[str, ...]]) -> dict[tuple[str, ...], tuple[int, str]]:
-        """For each folder, how many of its names reach to that of a split, and the split."""
-        found = {}
-        for names in folders:
-            for depth, name in reversed(list(enumerate(names, 1))):
-                if split := split_named_in(name):
-                    found[names] = depth, split
-        if not (others := sorted(folders - found.keys())):
-            return found
-        # Among other classes, `train`, `bullet_train` and `test_tube` are just some more.
-        whole = {_split_called(own[depth - 1]) for own, (depth, _) in found.items()} - {None}
-        if len(whole) < 2 and all(depth == len(own) for own, (depth, _) in found.items()):
-            return {}
-        raise RecipeError(
-            f"folders such as {quote('/'.join(min(found)))} name splits, but the files in "
-            f"{quote('/'.join(others[0]) or '.')} are in none. List the folders you want under "
-            "path, or set split_folders: false.",
-            ("path",),
-        )
-
-    def by_split(
-        self, partitions: Sequence[FilePartition], divides_train: bool
-    ) -> list[tuple[Self, Sequence[FilePartition]]]:
-        groups: dict[str | None, list[FilePartition]] = {}
-        for each in partitions:
-            groups.setdefault(getattr(each, "split", None), []).append(each)
-        if None in groups or not groups or self._only:
-            return [(self, partitions)]
-        found: list[tuple[Self, Sequence[FilePartition]]] = []
-        for split in sorted(groups, key=lambda name: (name != "train", name)):
-            source = self.model_copy(
-                update={"split": None if divides_train and split == "train" else split}
+            name = _class_in(own[depth:])
+            found.append(
+                MediaPartition(each.file, each.size, note=each.note, split=split, class_name=name)
             )
-            source._only = split
-            found.append((source, groups[split]))
         return found
 
     def survey_files(self, partitions: Sequence[FilePartition], request: Request) -> Survey:
@@ -144,6 +93,7 @@ class MediaSource(FileSource):
             return None
 
         def confirmed(partition: FilePartition) -> bytes:
+            self.check_split(partition)
             try:
                 return _bytes_of(partition)
             finally:
@@ -155,13 +105,6 @@ class MediaSource(FileSource):
     def _chunk(
         self, partitions: Sequence[FilePartition], files: Sequence[bytes], reading: Reading
     ) -> Chunk:
-        for each in partitions if not (self._only or self.split) else ():
-            if (split := getattr(each, "split", None)) not in (None, "train"):
-                raise DataError(
-                    f"{storage.shown(each.file.path)} is in the split {split} by its folder, "
-                    "which only a recipe's own bounded sources tell apart. Name one split's folder "
-                    "as path, or set split_folders: false."
-                )
         paths = [path_text(each.file) for each in partitions]
         names = [path.rpartition("/")[2] for path in paths]
         values = {
@@ -213,23 +156,10 @@ def _bytes_of(partition: FilePartition) -> bytes:
     return storage.read_bytes(partition.file.path)
 
 
-def _split_called(folder: str) -> str | None:
-    """For a name that says nothing else."""
-    return split_named_in(folder.lower()) if folder.isalpha() else None
-
-
 def _class_in(folders: Sequence[str]) -> str | None:
     """A name such as `year=2024` gives a column of its own."""
     name = next((each for each in reversed(folders) if "=" not in each), None)
     return name and os.fsencode(name).decode("utf-8", "backslashreplace")
-
-
-def _below_one_root(files: Sequence[FileInfo]) -> list[tuple[str, ...]]:
-    """Each file's folders, from the deepest one that holds all paths and globs of the source."""
-    starts = {(file.path.rpartition("/")[0], len(file.folders)) for file in files}
-    root = common_folder([f"{folder.rsplit('/', below)[0]}/" for folder, below in starts])
-    below = {folder: tuple(f"{folder}/"[len(root) :].split("/")[:-1]) for folder, _ in starts}
-    return [below[file.path.rpartition("/")[0]] for file in files]
 
 
 class Images(MediaSource):

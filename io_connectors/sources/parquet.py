@@ -4,23 +4,25 @@ import base64
 import contextlib
 import io
 import itertools
-import json
 import os
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
-import numpy as np
 import pyarrow as pa
 
 from shardmill import storage
-from shardmill.arrow.arrays import null_mask
-from shardmill.arrow.conversion import convert, plain_type
-from shardmill.arrow.types import is_sequence, is_text, schema_from_text, tensor_type
+from shardmill.arrow.conversion import convert
+from shardmill.arrow.types import is_sequence, schema_from_text
 from shardmill.chunks import Chunk, Origin
-from shardmill.errors import DataError, RecipeError, StorageError, printable, quote
+from shardmill.errors import DataError, RecipeError, StorageError, printable
+from shardmill.io_connectors.arrow_columns import (
+    is_tensor,
+    logical_types,
+    logical_values,
+    plain_values,
+)
 from shardmill.io_connectors.columns import (
     ColumnSource,
     Types,
@@ -36,7 +38,8 @@ from shardmill.io_connectors.source import Reading, Request, Survey, SurveyRevis
 from shardmill.limits import batch_bytes
 from shardmill.storage import FileInfo
 
-_LOGS = {"_delta_log": "a Delta Lake", ".hoodie": "a Hudi"}
+_LOGS = {"_delta_log": "delta", ".hoodie": "hudi"}
+_TABLES = {"delta": "a Delta Lake", "iceberg": "an Iceberg", "hudi": "a Hudi"}
 # Each folder costs a bucket some requests, and a table's own folder lies near the top.
 _MOST_REMOTE_FOLDERS = 16
 
@@ -46,7 +49,6 @@ _BATCH_GROWTH = 16
 _GUESSED = "guessed"
 _UNSUPPORTED = re.compile("not (supported|implemented)|encrypted|all lists to be of size")
 
-_PERIOD = "pandas.period"
 _STORED_SCHEMA = b"ARROW:schema"
 
 
@@ -65,10 +67,15 @@ def refuse_tables(files: Sequence[FileInfo]) -> None:
     for folder in roots[: _MOST_REMOTE_FOLDERS if storage.is_url(files[0].path) else None]:
         # A reader may be allowed to list its own folder and none above that.
         with contextlib.suppress(StorageError):
-            if kind := _table_at(folder, f"{folder}/data" in folders):
+            if kind := table_at(folder, f"{folder}/data" in folders):
+                advice = (
+                    f"Read it with the source {kind}"
+                    if kind != "hudi"
+                    else "Export its rows to plain Parquet, and read that"
+                )
                 raise RecipeError(
-                    f"{storage.shown(folder)} is {kind} table, whose files also hold deleted rows "
-                    "and old versions of rows. Export its rows to plain Parquet, and read that."
+                    f"{storage.shown(folder)} is {_TABLES[kind]} table, whose files also "
+                    f"hold deleted rows and old versions of rows. {advice}."
                 )
 
 
@@ -76,10 +83,11 @@ def _depth(folder: str) -> tuple[int, str]:
     return folder.count("/"), folder
 
 
-def _table_at(folder: str, has_data_folder: bool) -> str | None:
+def table_at(folder: str, has_data_folder: bool = True) -> str | None:
+    """The name of the table format, if it is the folder of a table."""
     names = storage.names_in(f"{folder}/metadata") if has_data_folder else ()
     if any(".metadata.json" in name for name in names):
-        return "an Iceberg"
+        return "iceberg"
     return next((kind for log, kind in _LOGS.items() if storage.is_folder(f"{folder}/{log}")), None)
 
 
@@ -94,7 +102,7 @@ class Parquet(ColumnSource):
         if self.partition_count(file.size) == 1:
             yield FilePartition(file, file.size)
             return
-        with _open(file) as parquet:
+        with open_parquet(file) as parquet:
             groups = range(parquet.num_row_groups)
             sizes = [parquet.metadata.row_group(group).total_byte_size for group in groups]
         count = max(min(self.partition_count(sum(sizes)), len(sizes)), 1)
@@ -110,7 +118,7 @@ class Parquet(ColumnSource):
         found = [each for file in sampled if (each := _with_rows(file, request))]
         rest = (_with_rows(part.file, request) for part in partitions if not part.start)
         if not (found := found or list(itertools.islice(filter(None, rest), 1))):
-            with _open(sampled[0]) as parquet:
+            with open_parquet(sampled[0]) as parquet:
                 types = _types(parquet, sampled[0], request)
             found = [(sampled[0], types, list(types))]
         survey = Survey(pa.schema([]))
@@ -120,10 +128,10 @@ class Parquet(ColumnSource):
 
     def read_file(self, partition: FilePartition, reading: Reading) -> Iterator[Chunk]:
         file, request, known = partition.file, reading.request, reading.survey
-        with _open(file) as parquet:
-            row = _rows_before(parquet, partition.start)
-            if not _rows_before(parquet, None):
-                _check_row_count(parquet, partition, row)
+        with open_parquet(file) as parquet:
+            row = rows_before(parquet, partition.start)
+            if not rows_before(parquet, None):
+                check_row_count(parquet, partition, row)
                 return
             types, surveyed = _types(parquet, file, request), types_of(known.schema)
             guessed = _guessed(known)
@@ -135,14 +143,14 @@ class Parquet(ColumnSource):
                     raise SurveyRevised(survey)
                 revise(reading, survey)
             self.require_columns(file, offered_types(types, request), reading)
-            for count, columns in _columns(parquet, partition, reading.schema.names):
+            for count, columns in read_columns(parquet, partition, reading.schema.names):
 
                 def locate(index: int, first: int = row + 1) -> Origin:
                     return Origin(file.path, row=first + index)
 
                 yield conform(columns, count, reading, locate)
                 row += count
-            _check_row_count(parquet, partition, row)
+            check_row_count(parquet, partition, row)
 
     def merge_file_surveys(self, a: Survey, b: Survey) -> Survey:
         ours, theirs = (set(each.schema.names) - _guessed(each) for each in (a, b))
@@ -190,8 +198,8 @@ def _admitted(
 
 def _with_rows(file: FileInfo, request: Request) -> tuple[FileInfo, Types, list[str]] | None:
     """A file's types and its columns with no values, or None if it has no rows."""
-    with _open(file) as parquet:
-        if not _rows_before(parquet, None):
+    with open_parquet(file) as parquet:
+        if not rows_before(parquet, None):
             return None
         types = _types(parquet, file, request)
         return file, types, _without_values(parquet, file, list(types), request)
@@ -217,16 +225,16 @@ def _has_values(parquet: Any, file: FileInfo, name: str, leaves: list[int]) -> b
         if all(chunk.is_stats_set and chunk.statistics.has_null_count for chunk in chunks):
             found = any(chunk.statistics.null_count < chunk.num_values for chunk in chunks)
         else:
-            batches = _columns(parquet, FilePartition(file, 0, group, group + 1), [name])
+            batches = read_columns(parquet, FilePartition(file, 0, group, group + 1), [name])
             found = any(columns[name].null_count < count for count, columns in batches)
         if found:
             return True
     return False
 
 
-def _check_row_count(parquet: Any, partition: FilePartition, found: int) -> None:
+def check_row_count(parquet: Any, partition: FilePartition, found: int) -> None:
     """Checks the row count, since Arrow silently stops at a column or row group that is short."""
-    promised = _rows_before(parquet, partition.stop)
+    promised = rows_before(parquet, partition.stop)
     if partition.stop in (None, parquet.num_row_groups):
         # Some writers leave the file's own count at 0.
         promised = max(promised, parquet.metadata.num_rows)
@@ -234,13 +242,13 @@ def _check_row_count(parquet: Any, partition: FilePartition, found: int) -> None
         raise pa.ArrowInvalid(f"found {found:,} rows where the footer has {promised:,}")
 
 
-def _rows_before(parquet: Any, group: int | None) -> int:
+def rows_before(parquet: Any, group: int | None) -> int:
     groups = range(parquet.num_row_groups)[:group]
     return sum(parquet.metadata.row_group(index).num_rows for index in groups)
 
 
 @contextlib.contextmanager
-def _open(file: FileInfo, int96_unit: str = "ns", footer: Any = None) -> Iterator[Any]:
+def open_parquet(file: FileInfo, int96_unit: str = "ns", footer: Any = None) -> Iterator[Any]:
     from pyarrow import parquet
 
     with storage.open_read(file.path) as stream:
@@ -269,26 +277,7 @@ def _open(file: FileInfo, int96_unit: str = "ns", footer: Any = None) -> Iterato
 
 
 def _types(parquet: Any, file: FileInfo, request: Request) -> dict[str, pa.DataType]:
-    schema, named = parquet.schema_arrow, request.columns
-    used = set(schema.names if named is None else named)
-    used.update(key for name in named or () for key, _ in splits(name))
-    types = {}
-    for field in schema:
-        try:
-            types[field.name] = logical_type(field)
-        except ValueError as error:
-            if field.name in used:
-                raise DataError(
-                    f"{storage.shown(file.path)}: column {quote(field.name)} {error}, or list "
-                    "features that do not use it."
-                ) from None
-    for name, count in Counter(schema.names).items() if len(types) < len(schema) else ():
-        if count > 1 and (named is None or name in named):
-            raise DataError(
-                f"{storage.shown(file.path)}: {count} columns are named {quote(name)}. "
-                "Rename one, or list features that use neither."
-            )
-    return types
+    return logical_types(parquet.schema_arrow, storage.shown(file.path), request)
 
 
 def _leaves(parquet: Any, schema: pa.Schema, names: Sequence[str]) -> list[int]:
@@ -315,7 +304,7 @@ def _on_a_path(path: list[str], names: set[str]) -> bool:
     return False
 
 
-def _columns(
+def read_columns(
     parquet: Any, partition: FilePartition, names: Sequence[str]
 ) -> Iterator[tuple[int, dict[str, pa.Array]]]:
     """Reads batches, each sized by the last, since stored sizes say little of repeated values."""
@@ -326,16 +315,18 @@ def _columns(
     fields = {field.name: field for field in schema}
     with contextlib.ExitStack() as stack:
         if footer := footer_with_plain_lists(parquet.metadata, schema):
-            parquet = stack.enter_context(_open(partition.file, footer=footer))
+            parquet = stack.enter_context(open_parquet(partition.file, footer=footer))
         readers = [(parquet.reader, leaves)]
         if again := _int96_leaves(parquet, leaves):
-            readers.append((stack.enter_context(_open(partition.file, "us", footer)).reader, again))
+            readers.append(
+                (stack.enter_context(open_parquet(partition.file, "us", footer)).reader, again)
+            )
         streams = [
             each.iter_batches(_FIRST_BATCH_ROWS, groups, own, False) for each, own in readers
         ]
         for batch, *in_microseconds in zip(*streams, strict=False):
             columns = {
-                name: logical_values(_plain(array), fields[name])
+                name: logical_values(plain_values(array), fields[name])
                 for name, array in zip(batch.schema.names, batch.columns, strict=True)
             }
             for coarse in in_microseconds:
@@ -356,66 +347,8 @@ def _int96_leaves(parquet: Any, leaves: list[int]) -> list[int]:
 
 def _beyond_nanoseconds(coarse: pa.RecordBatch, fine: dict[str, pa.Array]) -> dict[str, pa.Array]:
     """The columns with a moment outside the years 1677 to 2262, where nanoseconds wrap around."""
-    columns = zip(coarse.schema.names, map(_plain, coarse.columns), strict=True)
+    columns = zip(coarse.schema.names, map(plain_values, coarse.columns), strict=True)
     return {name: array for name, array in columns if convert(array, fine[name].type)[1].any()}
-
-
-def _plain(array: pa.Array) -> pa.Array:
-    """Gives text that is not UTF-8 as bytes, so that converting it back finds the bad rows."""
-    kind = plain_type(array.type)
-    try:
-        array.validate(full=True)
-    except pa.ArrowInvalid:
-        array = convert(array, _text_as_bytes(kind))[0]
-        array.validate(full=True)
-        return array
-    return array if array.type == kind else convert(array, kind)[0]
-
-
-def _text_as_bytes(kind: pa.DataType) -> pa.DataType:
-    if is_sequence(kind):
-        return pa.list_(_text_as_bytes(kind.value_type))
-    if pa.types.is_struct(kind):
-        return pa.struct([(field.name, _text_as_bytes(field.type)) for field in kind])
-    return pa.binary() if is_text(kind) else kind
-
-
-def logical_type(field: pa.Field) -> pa.DataType:
-    """Raises `ValueError` with the reason and the remedy if the values cannot be known."""
-    kind = field.type
-    if frequency := _frequency(field):
-        return _period_starts(pa.array([], pa.int64()), frequency).type
-    order = _permutation(kind)
-    # Arrow's writer stores the inverse of the permutation that its reader applies.
-    if any(order[axis] != place for place, axis in enumerate(order)) or _hides_meaning(kind):
-        raise ValueError(
-            "holds periods or tensors in a form that cannot be read with certainty. Write them "
-            "as timestamps or as arrays in C order"
-        )
-    if order:
-        return tensor_type(plain_type(kind.value_type), tuple(kind.shape[axis] for axis in order))
-    return plain_type(kind)
-
-
-def logical_values(array: pa.Array, field: pa.Field) -> pa.Array:
-    """`array` has plain types, and was read by `footer_with_plain_lists`."""
-    kind = field.type
-    if frequency := _frequency(field):
-        return _period_starts(array, frequency)
-    if not isinstance(kind, pa.FixedShapeTensorType):
-        return array
-    flat, lost = convert(array, kind.storage_type)
-    if lost.any():
-        raise pa.ArrowInvalid("a tensor has the wrong number of values")
-    shape = tuple(kind.shape)
-    if order := _permutation(kind):
-        places = np.arange(flat.type.list_size).reshape(shape).transpose(order)
-        starts = (flat.offset + np.arange(len(flat)))[:, None] * places.size
-        values = flat.values.take((starts + places.ravel()).ravel())
-        flat = pa.FixedSizeListArray.from_arrays(values, type=flat.type, mask=flat.is_null())
-        shape = places.shape
-    tensors = pa.ExtensionArray.from_storage(pa.fixed_shape_tensor(kind.value_type, shape), flat)
-    return convert(tensors, plain_type(tensors.type))[0]
 
 
 def footer_with_plain_lists(footer: Any, schema: pa.Schema) -> Any:
@@ -424,14 +357,14 @@ def footer_with_plain_lists(footer: Any, schema: pa.Schema) -> Any:
     Arrow writes a null among fixed-size lists, and then cannot read it. It has no option to
     override the schema that the footer holds, so that is replaced in a copy of the footer.
     """
-    if not any(_is_tensor(kind) or _with_plain_lists(kind) != kind for kind in schema.types):
+    if not any(is_tensor(kind) or _with_plain_lists(kind) != kind for kind in schema.types):
         return None
     from pyarrow.parquet import read_metadata
 
     stored = footer.metadata[_STORED_SCHEMA]
     fields = [
         each.with_type(
-            _with_plain_lists(each.type.storage_type if _is_tensor(each.type) else each.type)
+            _with_plain_lists(each.type.storage_type if is_tensor(each.type) else each.type)
         )
         for each in schema_from_text(stored.decode())
     ]
@@ -456,42 +389,3 @@ def _with_plain_lists(kind: pa.DataType) -> pa.DataType:
     if pa.types.is_struct(kind):
         return pa.struct([each.with_type(_with_plain_lists(each.type)) for each in kind])
     return kind
-
-
-def _is_tensor(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.FixedShapeTensorType)
-
-
-def _permutation(kind: pa.DataType) -> list[int]:
-    """Empty unless the type is a tensor whose axes are stored in another order."""
-    order = kind.permutation if _is_tensor(kind) else None
-    return order if order and order != sorted(order) else []
-
-
-def _hides_meaning(kind: pa.DataType) -> bool:
-    """Whether a period or a permuted tensor lies inside a list or an object."""
-    inner = (kind.field(index) for index in range(kind.num_fields))
-    return any(_frequency(f) or _permutation(f.type) or _hides_meaning(f.type) for f in inner)
-
-
-def _frequency(field: pa.Field) -> str | None:
-    """The frequency of a column of pandas periods, even if pandas has not registered the type."""
-    if isinstance(kind := field.type, pa.ExtensionType) and kind.extension_name == _PERIOD:
-        return kind.freq
-    metadata = field.metadata or {}
-    if metadata.get(b"ARROW:extension:name") != _PERIOD.encode():
-        return None
-    return json.loads(metadata.get(b"ARROW:extension:metadata", b"{}")).get("freq", "?")
-
-
-def _period_starts(ordinals: pa.Array, frequency: str) -> pa.Array:
-    import pandas  # type: ignore[import-untyped]
-
-    try:
-        kind = pandas.PeriodDtype(frequency)
-    except (ValueError, TypeError):
-        raise ValueError(
-            f"has periods of {frequency!r}, which pandas does not know. Write them as timestamps"
-        ) from None
-    periods = pandas.arrays.PeriodArray(ordinals.fill_null(0).to_numpy(), dtype=kind)
-    return pa.array(periods.to_timestamp().to_numpy(), mask=null_mask(ordinals))

@@ -119,6 +119,13 @@ def check_recipe(runner: Runner, recipe: Recipe, output: str | None) -> None:
                 source.check_remote(recipe.base)
         except RecipeError as error:
             problems.append(str(error))
+    features = [recipe.features or {}, *(each.features for each in recipe.variants.values())]
+    for op in (op for own in features for each in own.values() for op in each.ops):
+        if runner.has_remote_workers and isinstance(op, Python) and op.is_inline:
+            problems.append(
+                f"The function {op.title} would go into the job with every value that it refers "
+                "to. Put it in a module, and name it as MODULE:NAME."
+            )
     scratch = runner.temp_location
     if recipe.preprocessing_fn and runner.has_remote_workers and scratch[:5] in ("", "s3://"):
         problems.append(
@@ -172,6 +179,6 @@ def packages_for(*paths: str) -> frozenset[str]:
 def _modules(plan: Plan) -> Iterator[str]:
     recipe, ops = plan.recipe, [step.op for chain in plan.chains for step in chain.steps]
     yield from (type(plugin).__module__ for plugin in plan.inputs.plugins)
-    references = [op.function for op in ops if isinstance(op, Python)]
+    references = [op.function for op in ops if isinstance(op, Python) and not op.is_inline]
     references += [recipe.preprocessing_fn.function] if recipe.preprocessing_fn else []
     yield from (reference.partition(":")[0] for reference in references)

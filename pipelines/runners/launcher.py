@@ -16,6 +16,7 @@ from shardmill.pipelines.progress import Monitor, OnProgress
 from shardmill.pipelines.runners.dependencies import Dependencies
 from shardmill.pipelines.runners.options import Runner
 from shardmill.pipelines.stages import BeamOnly, Exchange, Reduce, Stage, State, run_in_threads
+from shardmill.transforms.user_code import interrupt_calls
 
 _WATCH_SECONDS = 0.1
 
@@ -93,7 +94,11 @@ class Launcher:
         except BaseException:
             self.monitor.interrupted = True
             # Local workers must have stopped before the dataset's lock is given up.
-            (leave or thread.join)()
+            if leave:
+                leave()
+            while not leave and thread.is_alive():
+                interrupt_calls()
+                thread.join(_WATCH_SECONDS)
             raise
         outcome.result()
 

@@ -5,9 +5,10 @@ from shardmill.dataset.folder import DatasetFolder
 from shardmill.dataset.manifest import Manifest
 from shardmill.errors import RecipeError, UsageError, quote
 from shardmill.pipelines.inputs import Inputs
+from shardmill.pipelines.replacing import refuse_other_recipe
 from shardmill.pipelines.runners.options import Runner
 from shardmill.pipelines.unbounded import check_unbounded
-from shardmill.pipelines.update import Settings, refuse_other_recipe
+from shardmill.pipelines.update import Settings
 from shardmill.recipe.model import Recipe, stored_identity
 from shardmill.transforms.feature import chains_of, kinds_of
 from shardmill.transforms.transform_file import TransformFile

@@ -31,6 +31,9 @@ if TYPE_CHECKING:
     from shardmill.pipelines.index import index
     from shardmill.pipelines.result import BuildResult
     from shardmill.recipe.model import Recipe
+    from shardmill.reports.diff import diff
+    from shardmill.reports.preview import preview
+    from shardmill.reports.report import report
     from shardmill.serving.transform import Transform, load_transform
     from shardmill.transforms.feature import Feature
     from shardmill.transforms.rows.split import Split
@@ -59,6 +62,9 @@ _MODULES = {
     "load_transform": "serving.transform",
     "stream": "loader.source_stream",
     "open": "loader.open",
+    "diff": "reports.diff",
+    "preview": "reports.preview",
+    "report": "reports.report",
 }
 
 _FOR_LOADING = ("Batches", "Dataset", "LoaderIterator", "mix", "open")
@@ -85,12 +91,15 @@ __all__ = [
     "UsageError",
     "__version__",
     "build",
+    "diff",
     "fit",
     "index",
     "load_transform",
     "merge",
     "mix",
     "open",
+    "preview",
+    "report",
     "reshard",
     "split",
     "stream",

@@ -3,7 +3,9 @@
 import contextlib
 import difflib
 import json
+import os
 import re
+import traceback
 from collections.abc import Iterable, Iterator
 
 KeyPath = tuple[str | int, ...]
@@ -17,6 +19,10 @@ class ShardmillError(Exception):
     """The base of every error that shardmill raises on purpose."""
 
     exit_code = 1
+
+    def _render_traceback_(self) -> list[str]:
+        """For IPython. The message says where the fault is, and a traceback would bury it."""
+        return [f"{type(self).__name__}: {self}", *getattr(self, "__notes__", ())]
 
 
 class UsageError(ShardmillError, ValueError):
@@ -67,13 +73,13 @@ class StorageError(ShardmillError):
     """A file could not be read or written."""
 
 
-def quote(value: object) -> str:
+def quote(value: object, longest: int = _LONGEST_VALUE_SHOWN) -> str:
     """Shows a user's value in a message: on one line, without control characters, cut short."""
     if isinstance(value, bytes):
-        value = value[: 4 * _LONGEST_VALUE_SHOWN].decode("utf-8", "surrogateescape")
+        value = value[: 4 * longest].decode("utf-8", "surrogateescape")
     text = _PASSWORD_IN_URL.sub(r"\1\2***", str(value))
-    if len(text) > _LONGEST_VALUE_SHOWN:
-        text = text[:_LONGEST_VALUE_SHOWN] + "..."
+    if len(text) > longest:
+        text = text[:longest] + "..."
     if isinstance(value, str):
         text = json.dumps(text, ensure_ascii=False)
     return printable(text)
@@ -99,3 +105,23 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     by_folded = {candidate.casefold(): candidate for candidate in known}
     nearest = difflib.get_close_matches(name.casefold(), by_folded, n=1)
     return f" Did you mean {quote(by_folded[nearest[0]])}?" if nearest else ""
+
+
+def describe(error: BaseException) -> str:
+    """An exception from a user's code on one line, with the place that raised it."""
+    frames, package = traceback.extract_tb(error.__traceback__), os.path.dirname(__file__) + os.sep
+    own = [
+        each
+        for each in frames
+        if not ("site-packages" in each.filename or each.filename.startswith((package, "<frozen")))
+    ]
+    text = printable(f"{type(error).__name__}: {' '.join(str(error).split())[-300:]}")
+    for frame in (own or frames)[-1:]:
+        is_cell = re.search(r"ipykernel_\d+|<ipython-input", frame.filename)
+        path = printable(frame.filename.removeprefix(os.path.join(os.getcwd(), "")))
+        text += (
+            f" ({frame.name}, line {frame.lineno} of its cell)"
+            if is_cell
+            else f" ({path}:{frame.lineno})"
+        )
+    return text

@@ -5,7 +5,7 @@ import importlib
 import inspect
 import pkgutil
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib import metadata
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, TypeVar
 
@@ -197,8 +197,17 @@ class Registry(Generic[P]):
     Only the launcher looks names up. Workers get the objects themselves.
     """
 
-    def __init__(self, kind: str, base: Any, package: str, inner: str = "") -> None:
+    def __init__(
+        self,
+        kind: str,
+        base: Any,
+        package: str,
+        inner: str = "",
+        spell: Callable[[object], object] | None = None,
+    ) -> None:
+        """`spell` gives the entry that an object of Python's stands for, or else that object."""
         self.kind = kind
+        self._spell = spell
         self._base = base
         self._package = package
         self._inner = inner
@@ -230,6 +239,7 @@ class Registry(Generic[P]):
         """Makes a plugin from its entry in a recipe: `name`, or `{name: {option: value}}`."""
         if isinstance(entry, self._base):
             return entry
+        entry = self._spell(entry) if self._spell else entry
         if isinstance(entry, str):
             entry = {entry: None}
         if not isinstance(entry, Mapping) or len(entry) != 1:

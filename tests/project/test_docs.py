@@ -11,6 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import openpyxl
 import pyarrow as pa
 import pytest
 from pyarrow import csv, parquet
@@ -36,7 +37,16 @@ RAW_DATA_FEATURE_SPEC = {"price": tf.io.FixedLenFeature([], tf.float32)}
 def preprocessing_fn(inputs): return {"price": tft.scale_to_0_1(inputs["price"])}
 """
 # The other pages' programs go on from a model or a service, and are only compiled.
-PROGRAMS_RUN = {"README", "beam", "datasets", "images-and-audio", "recipes", "savers", "variants"}
+PROGRAMS_RUN = {
+    "README",
+    "beam",
+    "datasets",
+    "images-and-audio",
+    "notebooks",
+    "recipes",
+    "savers",
+    "variants",
+}
 
 
 def blocks_of(page, *kinds):
@@ -87,6 +97,11 @@ def files(tmp_path_factory):
     )
     (data / "old.tsv.gz").write_bytes(gzip.compress(b'1\ta "b\t5\n'))
     (data / "tokens").mkdir()
+    book = openpyxl.Workbook()
+    for sheet in map(book.create_sheet, ("January", "February")):
+        for row in (["shop", "sold"], ["north", 5]):
+            sheet.append(row)
+    book.save(data / "sales.xlsx")
     (data / "tokens/a.bin").write_bytes(np.arange(1089, dtype="<i4").tobytes())
     (home / "census.py").write_text(CENSUS)
     (home / "my_ops.py").write_text(blocks_of(ROOT / "docs/ops.md", "python")[0][1])

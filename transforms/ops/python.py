@@ -1,21 +1,26 @@
 """A user's own function as an op."""
 
-from collections.abc import Callable, Iterable, Sequence, Sized
-from typing import Any, Literal
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from pydantic import BeforeValidator
 
 from shardmill.arrow.arrays import (
     Mask,
     null_mask,
     pack_lists,
-    pack_tensors,
     single_array,
     unpack_lists,
 )
-from shardmill.arrow.conversion import convert
+from shardmill.arrow.conversion import convert, plain_type
+from shardmill.arrow.objects import MISFITS, array_of
 from shardmill.arrow.padding import to_padded
 from shardmill.arrow.types import (
     common_type,
@@ -25,17 +30,21 @@ from shardmill.arrow.types import (
     parse_type,
     type_name,
 )
-from shardmill.errors import DataError, RecipeError, UsageError, list_names, under
+from shardmill.errors import DataError, RecipeError, UsageError, describe, list_names, under
 from shardmill.options import OneOrMore, TypeName
-from shardmill.transforms import user_code
+from shardmill.transforms import inline, user_code
 from shardmill.transforms.op import ArrowOp, Given, Result, Statistics, ValueType
 
+_ROWS_TRIED = 32
 _BROKEN_CODE = (ImportError, SyntaxError, NameError)
-_MISFITS = (pa.ArrowException, TypeError, ValueError, OverflowError)
 
 
 class _BadBatch(Exception):
     """Says why some row of a batch is bad."""
+
+
+def _as_reference(function: object) -> object:
+    return inline.reference_to(function) if callable(function) else function
 
 
 class Python(ArrowOp):
@@ -51,10 +60,13 @@ class Python(ArrowOp):
     version = 1
     in_graph_alternative = "Use built-in ops, or write it with TensorFlow as a preprocessing_fn."
 
-    function: user_code.Reference
-    """`module:function`. The module lies beside the recipe, or is installed."""
+    function: Annotated[user_code.Reference, BeforeValidator(_as_reference)]
+    """`module:function`, with a module beside the recipe or installed. In Python, any function."""
     returns: TypeName | None = None
-    """The type of one row's result, such as `list<string>`. By default that of its input."""
+    """The type of one row's result, such as `list<string>`. By default that of its input.
+
+    For a function that is given as an object, it is what that returns for the first rows.
+    """
     input: Literal["list", "numpy", "arrow"] = "list"
     """The form of the arguments. A list has None for null, and NumPy arrays are padded."""
     files: OneOrMore = ()
@@ -67,35 +79,80 @@ class Python(ArrowOp):
     def result(self, given: Given) -> ValueType:
         return ValueType(parse_type(self.returns) if self.returns else given.type.kind)
 
+    @property
+    def is_inline(self) -> bool:
+        return self.function.startswith(inline.PREFIX)
+
+    @property
+    def title(self) -> str:
+        return inline.shown(self.function)
+
     def load(self, base: str) -> Statistics:
+        if self.is_inline:
+            files = user_code.file_checksums(self.files, base)
+            return Statistics(
+                {"origin": inline.origin_of(self.function), "folder": base, "files": files}
+                if files
+                else {"origin": inline.origin_of(self.function)}
+            )
         module, _, name = self.function.partition(":")
         code = user_code.UserCode(module, base, self.files)
         with under("function"):
             if not callable(function := code.find(name)):
-                raise RecipeError(f"{self.function} is not a function.")
+                raise RecipeError(f"{self.title} is not a function.")
         more = {"dependencies": found} if (found := code.dependencies()) else {}
         return Statistics({"code": code.checksum(function), "folder": base, **more})
 
     def prepare(self, given: Given) -> Callable[[Sequence[pa.Array]], Result]:
         assert given.statistics is not None
-        fitted, (module, _, name) = given.statistics.values, self.function.partition(":")
-        code = user_code.UserCode(module, fitted["folder"], self.files)
-        function = code.find(name)
-        changed = [module] * (code.checksum(function) != fitted["code"])
-        changed += code.changed_among(fitted.get("dependencies", {}))
-        if changed:
-            raise UsageError(
-                f"{list_names(changed)} is not as it was when the transform with {self.function} "
-                "was fitted, so the results could differ from those in the shards. Restore it, or "
-                "run `shardmill build`, which fits the transform again unless it is frozen."
-            )
+        function, running = self._found(given.statistics.values)
         kind = self.result(given).kind
 
         def apply(columns: Sequence[pa.Array]) -> Result:
-            with code.running():
+            with running():
                 return self._call(function, columns, kind)
 
         return apply
+
+    def type_returned(self, given: Given, columns: Sequence[pa.Array]) -> pa.DataType | None:
+        """For some rows, or else for those of them that it takes one by one."""
+        assert given.statistics is not None
+        function, found = self._found(given.statistics.values)[0], list[pa.DataType]()
+        rows = (
+            [each.slice(n, 1) for each in columns] for n in range(min(len(columns[0]), _ROWS_TRIED))
+        )
+        for own in itertools.chain([columns], rows):
+            with contextlib.suppress(_BadBatch):
+                found.append(plain_type(self._returned(function, own, given.type.kind).type))
+                if own is columns:
+                    break
+        kind = functools.reduce(lambda a, b: common_type(a, b) or a, found, pa.null())
+        return None if pa.types.is_null(element_type(kind)) else kind
+
+    def _found(
+        self, fitted: Mapping[str, Any]
+    ) -> tuple[Any, Callable[[], AbstractContextManager[None]]]:
+        """The function, and the context in which to call it."""
+        running: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
+        if self.is_inline:
+            function = inline.find(self.function, fitted["origin"])
+            files = user_code.file_checksums(self.files, fitted.get("folder", ""))
+            changed = [
+                name for name, checksum in files.items() if checksum != fitted["files"][name]
+            ]
+        else:
+            module, _, name = self.function.partition(":")
+            code = user_code.UserCode(module, fitted["folder"], self.files)
+            function, running = code.find(name), code.running
+            changed = [module] * (code.checksum(function) != fitted["code"])
+            changed += code.changed_among(fitted.get("dependencies", {}))
+        if changed:
+            raise UsageError(
+                f"{list_names(changed)} is not as it was when the transform with {self.title} "
+                "was fitted, so the results could differ from those in the shards. Restore it, or "
+                "run `shardmill build`, which fits the transform again unless it is frozen."
+            )
+        return function, running
 
     def _call(self, function: Any, columns: Sequence[pa.Array], kind: pa.DataType) -> Result:
         """Halves a batch that fails until the rows that are to blame stand alone."""
@@ -116,45 +173,50 @@ class Python(ArrowOp):
             parts.append(part)
         return Result(parts[1] if len(parts) == 2 else pa.concat_arrays(parts), faults=faults)
 
-    def _results(
-        self, function: Any, columns: Sequence[pa.Array], kind: pa.DataType, is_whole: bool
-    ) -> tuple[pa.Array, Mask]:
+    def _returned(self, function: Any, columns: Sequence[pa.Array], kind: pa.DataType) -> pa.Array:
         arguments, rows = [self._argument(column) for column in columns], len(columns[0])
         try:
-            returned = function(*arguments)
+            with user_code.interruptible():
+                returned = function(*arguments)
         except Exception as error:
-            raised = user_code.describe(error)
+            raised = describe(error)
             # An unbound local comes of a branch that some rows take.
             if isinstance(error, _BROKEN_CODE) and not isinstance(error, UnboundLocalError):
-                raise DataError(f"{self.function} raised {raised}. Mend the function.") from None
+                raise DataError(f"{self.title} raised {raised}. Mend the function.") from None
             advice = "Mend the function, or filter out such rows"
-            raise _BadBatch(f"makes {self.function} raise {raised}\n{advice}") from None
+            raise _BadBatch(f"makes {self.title} raise {raised}\n{advice}") from None
         found = self._as_array(returned, kind)
         if len(found) != rows:
             raise DataError(
-                f"{self.function} was given {rows:,} rows and returned {len(found):,}. It is "
+                f"{self.title} was given {rows:,} rows and returned {len(found):,}. It is "
                 "called on a batch, and must return one result for each row."
             )
+        return found
+
+    def _results(
+        self, function: Any, columns: Sequence[pa.Array], kind: pa.DataType, is_whole: bool
+    ) -> tuple[pa.Array, Mask]:
+        found, rows = self._returned(function, columns, kind), len(columns[0])
         if common_type(found.type, kind) is None:
             name = type_name(found.type)
             problem = f"{name}, but the op expects {type_name(kind)}"
             advice = f"Add returns: {name} to the op"
             if is_whole and rows > 1:
-                raise DataError(f"{self.function} returned {problem}. {advice}.")
-            raise _BadBatch(f"makes {self.function} return {problem}\n{advice}")
+                raise DataError(f"{self.title} returned {problem}. {advice}.")
+            raise _BadBatch(f"makes {self.title} return {problem}\n{advice}")
         return _rounded(found, kind)
 
     def _misfit(self, kind: pa.DataType) -> str:
-        why = f"makes {self.function} return what does not fit {type_name(kind)}"
+        why = f"makes {self.title} return what does not fit {type_name(kind)}"
         return f"{why}\nGive a wider type as returns"
 
     def _argument(self, column: pa.Array) -> Any:
         if self.input != "numpy":
             return column.to_pylist() if self.input == "list" else column
         try:
-            return to_padded(self.function, column)
+            return to_padded(self.title, column)
         except DataError:
-            why = f"gives {self.function} a null, which its NumPy array cannot hold"
+            why = f"gives {self.title} a null, which its NumPy array cannot hold"
             raise _BadBatch(f"{why}\nPut fill_missing before it, or set input: list") from None
 
     def _as_array(self, returned: Any, kind: pa.DataType) -> pa.Array:
@@ -162,37 +224,13 @@ class Python(ArrowOp):
             return single_array(returned)
         if isinstance(returned, str | bytes | dict) or not isinstance(returned, Iterable):
             raise DataError(
-                f"{self.function} must return a list or an array of {type_name(kind)}, with one "
+                f"{self.title} must return a list or an array of {type_name(kind)}, with one "
                 f"result for each row, and it returned one {type(returned).__name__}."
             )
         try:
-            return _array_of(returned)
-        except _MISFITS:
+            return array_of(returned)
+        except MISFITS:
             raise _BadBatch(self._misfit(kind)) from None
-
-
-def _array_of(results: Any) -> pa.Array:
-    if hasattr(results, "__array__") and getattr(results, "ndim", 1) > 1:
-        whole = np.asarray(results)
-        return pack_tensors(pa.array(whole.reshape(-1)), len(whole), whole.shape[1:])
-    results = results if isinstance(results, Sized) else list(results)
-    try:
-        return single_array(pa.array(results))
-    except _MISFITS:
-        # Arrow takes only NumPy's arrays, and those only with one axis and one dtype.
-        results = [np.asarray(each) if hasattr(each, "__array__") else each for each in results]
-    shapes = {
-        (each.shape, each.dtype) if isinstance(each, np.ndarray) else None for each in results
-    }
-    if len(shapes) == 1 and None not in shapes and results[0].ndim:
-        return _array_of(np.stack(results))
-    return single_array(pa.array(_as_lists(results)))
-
-
-def _as_lists(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return list(map(_as_lists, value))
-    return np.asarray(value).tolist() if hasattr(value, "__array__") else value
 
 
 def _rounded(found: pa.Array, kind: pa.DataType) -> tuple[pa.Array, Mask]:

@@ -11,9 +11,9 @@ from shardmill.io_connectors.sources.csv.layout import FIGURE, CsvLayout, cells,
 _MOST_FOOTNOTES = 10
 _LONGEST_FOOTNOTE = 2000
 _FEWEST_ROWS_FOR_A_PATTERN = 20
-_FOOTNOTE_START = re.compile(rb'"?(?i:notes?|sources?) ?:|```|\(\d+ rows?( affected)?\)|\x1a')
+FOOTNOTE_START = re.compile(rb'"?(?i:notes?|sources?) ?:|```|\(\d+ rows?( affected)?\)|\x1a')
 _WORDS = re.compile(rb"[A-Za-z:] +\S")
-_TOTAL = rb'"?(?:(?:Grand |GRAND )?(?:Totals?|TOTALS?)|Grand total|Summe|Gesamt):?"? *'
+TOTAL = rb'"?(?:(?:Grand |GRAND )?(?:Totals?|TOTALS?)|Grand total|Summe|Gesamt):?"? *'
 
 
 def footer_reach(layout: CsvLayout) -> int:
@@ -45,7 +45,7 @@ def footer_start(text: bytes, layout: CsvLayout) -> int:
         return _start_of_last(layout.options.skip_footer, text, len(text), layout)
     found = len(text)
     for start, _, set_apart in _lone_lines(text, layout):
-        if set_apart or _FOOTNOTE_START.match(text, start):
+        if set_apart or FOOTNOTE_START.match(text, start):
             is_row_start = layout.dialect.whole_rows(text, start).size == start
             found = start if is_row_start else found
     return found
@@ -95,10 +95,10 @@ def refuse_total(text: bytes, layout: CsvLayout) -> None:
         return
     delimiter = re.escape(layout.dialect.delimiter)
     for start, stop in itertools.islice(_filled_lines(text, len(text), layout), 1):
-        sums = re.compile(_TOTAL + delimiter + rb"[^A-Za-z\d]*\d[^A-Za-z]*")
+        sums = re.compile(TOTAL + delimiter + rb"[^A-Za-z\d]*\d[^A-Za-z]*")
         if not sums.fullmatch(text, start, stop):
             return
-        in_sample = re.findall(rb"[\r\n]" + _TOTAL + delimiter, layout.sample.text)
+        in_sample = re.findall(rb"[\r\n]" + TOTAL + delimiter, layout.sample.text)
         if len(in_sample) <= layout.sample.complete:
             raise OptionNeeded(
                 f"{layout.sample.path}: the last row looks like a total. Set skip_footer: 1 to "
@@ -114,7 +114,7 @@ def refuse_doubtful_footer(text: bytes, start: int, layout: CsvLayout) -> None:
     is_set_apart = any(apart for at, _, apart in _lone_lines(text, layout) if at == start)
     first = next(layout.dialect.records(text[start:]))
     if len(first.fields) < len(layout.names) or (
-        is_set_apart and _FOOTNOTE_START.match(text, start)
+        is_set_apart and FOOTNOTE_START.match(text, start)
     ):
         return
     rows = [cells(row, layout.dialect) for row in layout.sample.rows(layout.dialect, None)]

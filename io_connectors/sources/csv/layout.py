@@ -29,8 +29,8 @@ from shardmill.storage import FileInfo
 _ROWS_WANTED = 8
 _EXCEL_DELIMITER_LINE = re.compile(rb'"?sep=([,;|\t:^~ ])"?[,;\t]*(?:\r\n|\n|\r)')
 _OTHER_FORMATS = {
-    rb"PK\x03\x04": "a zip file or an Excel workbook. Unpack it, or save the sheet as CSV",
-    rb"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
+    rb"PK\x03\x04": "a zip file or an Excel workbook. Unpack it, or use the excel source",
+    rb"\xd0\xcf\x11\xe0": "an Excel workbook. Use the excel source",
     rb"PAR1[\x00-\x1f]": "Parquet. Use the parquet source",
     rb'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:': "JSON. Use the json or jsonl source",
     rb"(?i)\s*<(!doctype html|html|\?xml)": "a web page or XML. Check where it came from",

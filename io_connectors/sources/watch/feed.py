@@ -168,6 +168,8 @@ def chunks_of(
 ) -> Iterator[tuple[Chunk, RowCounts]]:
     """Gives each chunk after the start, with the place after it."""
     schema, partitions = subscription.schema, list(source.cut(file))
+    for part in partitions[:1]:
+        source.check_split(part)
     wanted = None if subscription.is_closed else tuple(schema.names)
     request = Request(wanted, dict(zip(schema.names, schema.types, strict=True)))
     survey = source.survey(partitions, request)

@@ -19,7 +19,7 @@ exit codes:
 _MODULES = {
     **dict.fromkeys(("init", "schema"), "recipes"),
     **dict.fromkeys(("fit", "cache"), "build"),
-    **dict.fromkeys(("export", "report", "merge", "split", "reshard", "index"), "datasets"),
+    **dict.fromkeys(("export", "report", "diff", "merge", "split", "reshard", "index"), "datasets"),
 }
 """Where each command is, unless in a module of its own name."""
 
@@ -86,7 +86,7 @@ def _add_building(commands: Any) -> None:
         _add_recipe(command)
         command.add_argument("--workers", type=_positive, metavar="N", help="default: one a core")
         command.add_argument(
-            "--overwrite", action="store_true", help="replace another recipe's output"
+            "--overwrite", action="store_true", help="replace an output that cannot be built again"
         )
         command.set_defaults(beam_args=[])
         if name == "build":
@@ -146,6 +146,17 @@ def _add_looking(commands: Any) -> None:
             help=f"{purpose}, for one feature",
         )
     _add_report(commands)
+    diff = _command(
+        commands,
+        "diff",
+        "Say whether a model of one build can use another.",
+        "out/monday out/tuesday",
+    )
+    diff.add_argument(
+        "a", metavar="A", help="the dataset that the model was trained on, or its saved transform"
+    )
+    diff.add_argument("b", metavar="B", help="the later one")
+    _add_variant(diff)
     verify = _command(commands, "verify", "Check every count and checksum.", "out/reviews")
     verify.add_argument("dataset", metavar="DIR")
 

@@ -5,10 +5,11 @@ from argparse import Namespace
 from typing import Any
 
 from shardmill.arrow.types import type_name
-from shardmill.cli.recipes import costs_of, describe_cost, plan_of
+from shardmill.cli.recipes import plan_of
 from shardmill.cli.terminal import print_json
 from shardmill.display import table
 from shardmill.io_connectors.files.source import listing_notes
+from shardmill.pipelines.costs import costs_of, describe_cost
 from shardmill.pipelines.plan import Plan
 from shardmill.pipelines.sample import take_sample
 from shardmill.recipe.variants import BASE

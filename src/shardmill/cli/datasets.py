@@ -7,13 +7,14 @@ import warnings
 from argparse import Namespace
 
 from shardmill import storage
-from shardmill.cli.build import build_summary, print_detected
+from shardmill.cli.build import print_detected
 from shardmill.cli.terminal import ProgressLine, print_json
 from shardmill.errors import UsageError, printable
 from shardmill.pipelines import index as indexing
 from shardmill.pipelines.copy import Copier
-from shardmill.pipelines.result import BuildResult
-from shardmill.reports.page import is_report, render
+from shardmill.pipelines.result import BuildResult, build_summary
+from shardmill.reports import diff as diffs
+from shardmill.reports.page import page_path, render
 from shardmill.reports.report import gather
 from shardmill.serving.transform import load_transform
 from shardmill.storage import shown
@@ -90,16 +91,10 @@ def export(arguments: Namespace) -> None:
 
 
 _WARNINGS_PRINTED = 20
-_HEAD_BYTES = 1 << 15
 
 
 def report(arguments: Namespace) -> None:
-    output = storage.resolve(arguments.output, os.getcwd())
-    if storage.is_folder(output):
-        raise UsageError(
-            f"--output {storage.shown(output)} is a folder. Name a file, such as a.html."
-        )
-    _refuse_other_file(output)
+    output = page_path(arguments.output, "--output ")
     if arguments.sources and not os.path.isdir(arguments.sources):
         raise UsageError(
             f"--sources {printable(arguments.sources)}: no such folder. Give the recipe's."
@@ -111,16 +106,13 @@ def report(arguments: Namespace) -> None:
         print_json({"output": output, **dataclasses.asdict(found)})
         return
     for each in found.warnings[:_WARNINGS_PRINTED]:
-        place = "".join(f"{name}: " for name in (each.variant, each.feature) if name)
-        print(printable(f"warning: {place}{each.message}"), file=sys.stderr)
+        print(printable(f"warning: {each.text}"), file=sys.stderr)
     print(f"Wrote {storage.shown(output)}, with {count_of(len(found.warnings), 'warning')}.")
 
 
-def _refuse_other_file(output: str) -> None:
-    if storage.size_of(output):
-        with storage.open_read(output) as file:
-            if not is_report(file.read(_HEAD_BYTES)):
-                raise UsageError(
-                    f"--output {storage.shown(output)} exists, and is not an earlier report. Name "
-                    "another file, or delete that one."
-                )
+def diff(arguments: Namespace) -> None:
+    found = diffs.diff(arguments.a, arguments.b, variant=arguments.variant)
+    if arguments.json:
+        print_json(found.as_json())
+    else:
+        print(found)

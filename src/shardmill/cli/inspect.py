@@ -9,11 +9,11 @@ import numpy as np
 from shardmill.arrow.types import type_name
 from shardmill.chunks import how_filtered, how_joined, how_ruled
 from shardmill.cli.check import describe_chain
-from shardmill.cli.terminal import notes_table, print_json
+from shardmill.cli.terminal import print_json
 from shardmill.dataset.folder import DatasetFolder
 from shardmill.dataset.manifest import Manifest
 from shardmill.dataset.reader import open_split
-from shardmill.display import brief, table
+from shardmill.display import brief, notes_table, table
 from shardmill.pipelines.plan import variant_of
 from shardmill.transforms.rows.split import TRAIN
 from shardmill.transforms.transform import FittedTransform

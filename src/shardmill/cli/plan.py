@@ -4,10 +4,11 @@ from argparse import Namespace
 from collections.abc import Mapping
 from typing import Any
 
-from shardmill.cli.recipes import costs_of, describe_cost, plan_of
+from shardmill.cli.recipes import plan_of
 from shardmill.cli.terminal import print_json
 from shardmill.display import table
 from shardmill.estimate import estimate
+from shardmill.pipelines.costs import costs_of, describe_cost
 from shardmill.units import count_of, format_size
 
 _HEADER = ["", "rows", "written out", "build", "rows/s written out", "shared", "streamed"]

@@ -5,8 +5,9 @@ import shutil
 import sys
 from argparse import Namespace
 
-from shardmill.cli.recipes import plan_of, refuse_costly_queries
+from shardmill.cli.recipes import plan_of
 from shardmill.cli.terminal import print_json
+from shardmill.pipelines.costs import refuse_costly_queries
 from shardmill.reports.preview import Preview, sample_for
 
 

@@ -4,20 +4,17 @@ import json
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Mapping
-from dataclasses import asdict, replace
-from typing import Any
 
 from shardmill import storage
 from shardmill.cli.terminal import print_json
 from shardmill.errors import RecipeError, UsageError
+from shardmill.pipelines.costs import unbilled_plan
 from shardmill.pipelines.inputs import Inputs
 from shardmill.pipelines.plan import Plan
 from shardmill.recipe.document import parse_assignment
 from shardmill.recipe.json_schema import recipe_schema
 from shardmill.recipe.model import Recipe
 from shardmill.starter.recipe import write_starter
-from shardmill.units import format_size
 
 
 def recipe_of(arguments: Namespace) -> Recipe:
@@ -25,31 +22,7 @@ def recipe_of(arguments: Namespace) -> Recipe:
 
 
 def plan_of(arguments: Namespace) -> Plan:
-    inputs = Inputs.of(recipe_of(arguments))
-    is_billed = bool(inputs.joined) and any(inputs.costs[len(inputs.partitions) :])
-    return Plan.of(replace(inputs, reads_joined=False) if is_billed else inputs)
-
-
-_BILLED_UNASKED = 10**9
-"""Less than a cent at BigQuery's prices."""
-
-
-def costs_of(plan: Plan) -> list[dict[str, Any]]:
-    sources = zip(plan.recipe.all_sources(), plan.inputs.costs, strict=True)
-    return [{"source": ".".join(map(str, at)), **asdict(cost)} for (_, at), cost in sources if cost]
-
-
-def describe_cost(cost: Mapping[str, Any]) -> str:
-    size = format_size(cost["bytes"]) + " or more" * cost["may_be_more"]
-    if cost["is_query"]:
-        return f"{cost['source']}: the query would bill {size}, once in a run."
-    return f"{cost['source']}: each pass would scan and bill up to {size}."
-
-
-def refuse_costly_queries(plan: Plan) -> None:
-    for cost in costs_of(plan):
-        if cost["is_query"] and (cost["may_be_more"] or cost["bytes"] > _BILLED_UNASKED):
-            raise UsageError(f"{describe_cost(cost)} Pass --run-queries to run it for a preview.")
+    return unbilled_plan(Inputs.of(recipe_of(arguments)))
 
 
 def schema(arguments: Namespace) -> None:

@@ -8,13 +8,8 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from shardmill.display import spell, table
+from shardmill.display import spell
 from shardmill.pipelines.progress import Progress
-from shardmill.units import count_of
-
-
-def notes_table(notes: Mapping[str, Mapping[str, int]]) -> str:
-    return table((name, f"{n:,} {what}") for name, own in notes.items() for what, n in own.items())
 
 
 def print_json(value: Any) -> None:
@@ -58,7 +53,7 @@ class ProgressLine:
         for stage in finished:
             self._end(stage)
         now = self._current
-        text = _describe(now) + (f", {now.done / now.total:.0%}" if now.total and now.rows else "")
+        text = str(now) + (f", {now.done / now.total:.0%}" if now.total and now.rows else "")
         if self._is_terminal:
             # A line that wraps cannot be rewritten.
             self._print(text[: shutil.get_terminal_size().columns - 1])
@@ -68,17 +63,8 @@ class ProgressLine:
     def _end(self, stage: Progress) -> None:
         if stage.rows and stage.started not in self._ended:
             self._ended.add(stage.started)
-            self._print(_describe(stage) + "\n")
+            self._print(str(stage) + "\n")
 
     def _print(self, text: str) -> None:
         print("\r\x1b[K" * self._is_terminal + text, end="", file=sys.stderr, flush=True)
         self._logged = time.monotonic()
-
-
-def _describe(stage: Progress) -> str:
-    if stage.detail:
-        return f"{stage.name}: {count_of(stage.rows, 'row')}, {stage.detail}"
-    if not stage.rows:
-        return f"{stage.name}..."
-    rate = stage.rows / max(stage.updated - stage.started, 1e-3)
-    return f"{stage.name}: {count_of(stage.rows, 'row')}, {rate:,.0f} rows/s"

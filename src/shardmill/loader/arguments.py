@@ -4,13 +4,16 @@ import contextlib
 import math
 import numbers
 import operator
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from pydantic import TypeAdapter, ValidationError
 
+from shardmill.arrow.arrays import Ints
 from shardmill.arrow.padding import default_pad_values, pad_id_of
 from shardmill.arrow.types import is_bytes, is_sequence, list_depth, parse_type, type_name
 from shardmill.errors import UsageError, did_you_mean, list_names, quote
@@ -75,6 +78,42 @@ def choice(step: str, name: str, value: object, *choices: str) -> str:
             f"{step}: {name} is {quote(value)}. Give one of: {', '.join(map(quote, choices))}."
         )
     return str(value)
+
+
+def positions(index: Any, length: int | None) -> Ints:
+    """For one number, an array with no axis."""
+    if isinstance(index, slice):
+        assert length is not None
+        ends = (
+            optional_whole("a slice", "a bound", each, None)
+            for each in (index.start, index.stop, index.step)
+        )
+        return np.array(range(length)[slice(*ends)], np.int64)
+    is_many = isinstance(index, list | range) or getattr(index, "ndim", 0) == 1
+    found = [
+        whole("a dataset's row", "the index", each, None)
+        for each in (index if is_many else [index])
+    ]
+    for number in found:
+        if not (-(length or 0) <= number < (sys.maxsize if length is None else length)):
+            raise NoSuchRow(
+                f"no row {number:,}: the dataset has "
+                f"{'no end' if length is None else f'{length:,}'}."
+            )
+    return np.array([n + (length or 0) * (n < 0) for n in found], np.int64).reshape(
+        -1 if is_many else ()
+    )
+
+
+def bounds(index: slice, node: Node[Any]) -> tuple[int, int]:
+    """Of a slice of rows whose number is not known."""
+    if index.stop is None or index.step not in (None, 1):
+        raise UnknownLength(
+            f"{node.chain()} has no known length, so a slice of it needs an end, and has no step."
+        )
+    return whole("a slice", "the start", index.start or 0, 0), whole(
+        "a slice", "the end", index.stop, 0
+    )
 
 
 def bytes_column(step: str, name: str, schema: pa.Schema) -> str:

@@ -3,16 +3,18 @@
 import importlib.util
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from shardmill.arrow.types import list_columns
+from shardmill.arrow.types import element_type, inner_shape, list_columns, type_name
+from shardmill.display import html_table
 from shardmill.errors import UsageError
 from shardmill.loader import arguments as check
 from shardmill.loader.batch_reader import BatchReader, plan_ahead
 from shardmill.loader.iterator import LoaderIterator
 from shardmill.loader.language_model import LanguageModelInputs
-from shardmill.loader.layout import Batch
-from shardmill.loader.node import function_name
+from shardmill.loader.layout import Batch, mask_name
+from shardmill.loader.node import function_name, places_of, transform_of
 from shardmill.loader.state import Position, dropped_at
 from shardmill.loader.steps.equal_steps import refuse_unequal_steps
 from shardmill.loader.steps.repeat import Repeated
@@ -27,6 +29,7 @@ _ROW_STEPS = (
     "windows",
     "pack",
     "to_arrow",
+    "to_pandas",
     "decode_images",
 )
 
@@ -37,14 +40,39 @@ class Batches:
     def __init__(self, reader: BatchReader) -> None:
         self._reader = reader
 
-    def __repr__(self) -> str:
+    def _title(self) -> str:
         reader = self._reader
         steps = [f"map({function_name(function)})" for function in reader.functions]
         if reader.world_size > 1:
             steps.insert(0, f"shard(rank={reader.rank}, world_size={reader.world_size})")
+        length = "" if reader.node.length is None else f", {reader.node.length:,} batches"
+        return f"{'.'.join([reader.node.chain(), *steps])}{places_of(reader.node)}{length}"
+
+    def __repr__(self) -> str:
         # What a function makes of the columns is known only once it runs.
-        columns = "" if reader.functions else f": {list_columns(reader.node.schema)}"
-        return f"<Batches {'.'.join([reader.node.chain(), *steps])}{columns}>"
+        columns = "" if self._reader.functions else f": {list_columns(self._reader.node.schema)}"
+        return f"<Batches {self._title()}{columns}>"
+
+    def _repr_html_(self) -> str:
+        reader, lines = self._reader, []
+        for column in () if reader.functions else reader.node.schema:
+            lists = (reader.own_rows(), *reader.layout.list_shape(column))
+            lines.append(
+                [
+                    column.name,
+                    type_name(element_type(column.type)),
+                    str((*lists, *inner_shape(column.type))),
+                ]
+            )
+            lines += [[mask_name(column.name), "bool", str(lists)]] * (
+                column.name in reader.layout.masked
+            )
+        return html_table(f"Batches {self._title()}", ["", "type", "shape"], lines)
+
+    @cached_property
+    def transform(self) -> Any:
+        """As for a `Dataset`."""
+        return transform_of(self._reader.node)
 
     def __len__(self) -> int:
         return check.length_of(self._reader.node)

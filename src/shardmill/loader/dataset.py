@@ -1,20 +1,27 @@
 """The rows of one split, and the steps that choose, change and group them."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pyarrow as pa
 
-from shardmill.arrow.types import list_columns
-from shardmill.errors import UsageError, quote
+from shardmill.arrow.arrays import Array
+from shardmill.arrow.padding import to_rows
+from shardmill.arrow.types import is_sequence, list_columns, type_name
+from shardmill.display import brief, html_table
+from shardmill.errors import ShardmillError, UsageError, quote
+from shardmill.installation import import_extra
+from shardmill.limits import BATCH_BYTES
 from shardmill.loader import arguments as check
 from shardmill.loader.batch_reader import BatchReader, arrow_chunks, plan_ahead, row_chunks
 from shardmill.loader.batches import Batches
 from shardmill.loader.epochs import Epoch
 from shardmill.loader.iterator import LoaderIterator
-from shardmill.loader.node import Node, Shuffle
+from shardmill.loader.node import Node, Shuffle, places_of, transform_of
+from shardmill.loader.read_ahead import rows_within
 from shardmill.loader.rows import Row, Rows, as_dicts
 from shardmill.loader.state import Position, StateFormat, dropped_at
 from shardmill.loader.steps.batch import Batched, Bucketed
@@ -36,6 +43,7 @@ from shardmill.units import count_of
 Remainder = Literal["keep", "drop", "pad"]
 
 _WINDOW_BATCHES = 64
+_ROWS_SHOWN = 3
 
 
 class Dataset:
@@ -44,14 +52,33 @@ class Dataset:
     def __init__(self, node: Node[Rows]) -> None:
         self._node = node
 
-    def __repr__(self) -> str:
+    def _title(self) -> str:
         node = self._node
         rows = (
-            f"{count_of(node.length, 'row')} of "
-            if node.indexed and node.length is not None
-            else ""
+            f", {count_of(node.length, 'row')}" if node.indexed and node.length is not None else ""
         )
-        return f"<Dataset {node.chain()}: {rows}{list_columns(node.schema)}>"
+        return f"{node.chain()}{places_of(node)}{rows}"
+
+    def __repr__(self) -> str:
+        return f"<Dataset {self._title()}: {list_columns(self.schema)}>"
+
+    def _repr_html_(self) -> str:
+        """With the first rows, where reading those runs nothing of the user's."""
+        node, first = self._node, dict[str, list[Any]]()
+        if node.indexed and not any(isinstance(each, Mapped) for each in node.walk()):
+            with contextlib.suppress(ShardmillError):
+                first = self[: rows_within(BATCH_BYTES, node.row_bytes, _ROWS_SHOWN)]
+        numbers = map(str, range(len(next(iter(first.values()), ()))))
+        lines = (
+            [each.name, type_name(each.type), *map(brief, first.get(each.name, ()))]
+            for each in self.schema
+        )
+        return html_table(f"Dataset {self._title()}", ["", "type", *numbers], lines)
+
+    @cached_property
+    def transform(self) -> Any:
+        """The `Transform` that made exactly these rows, whatever has been built since."""
+        return transform_of(self._node)
 
     @property
     def schema(self) -> pa.Schema:
@@ -72,18 +99,25 @@ class Dataset:
     def __iter__(self) -> LoaderIterator:
         return LoaderIterator(partial(row_chunks, self._node), StateFormat(self._node))
 
-    def __getitem__(self, index: int) -> Row:
-        if not self._node.indexed:
+    def __getitem__(self, index: int | slice | Sequence[int] | Array) -> Row:
+        """One row. A slice or a list of positions gives a dict of lists."""
+        node = self._node
+        if isinstance(index, slice) and not (node.indexed and not node.endless):
+            start, stop = check.bounds(index, node)
+            parts = arrow_chunks(Sliced(Sliced(node, 0, stop), start, None), Position())
+            return _as_lists([each.content for each in parts], self.schema)
+        if not node.indexed:
             raise check.UnknownLength(
-                f"{self._node.chain()} can be read only in order. Iterate over it, or index the "
+                f"{node.chain()} can be read only in order. Iterate over it, or index the "
                 "dataset before filter, pack or mix."
             )
-        position = check.whole("a dataset's row", "the index", index, None)
-        position += len(self) if position < 0 else 0
-        if position < 0 or (not self._node.endless and position >= len(self)):
-            raise check.NoSuchRow(f"no row {index:,}: the dataset has {len(self):,}.")
-        rows = self._node.at(np.array([position]), Epoch.numbered(0))
-        return as_dicts(rows.load(self.schema.names))[0]
+        positions = check.positions(index, None if node.endless else len(self))
+        rows = (
+            [node.at(np.ravel(positions), Epoch.numbered(0)).load(self.schema.names)]
+            if positions.size
+            else []
+        )
+        return _as_lists(rows, self.schema) if positions.ndim else as_dicts(rows[0])[0]
 
     if not TYPE_CHECKING:
 
@@ -98,6 +132,20 @@ class Dataset:
         chunks = arrow_chunks(self._node, Position())
         batches = [pa.record_batch(each.content.columns, schema=self.schema) for each in chunks]
         return pa.Table.from_batches(batches, self.schema)
+
+    def to_pandas(self) -> Any:
+        """All the rows as a data frame. A list or a tensor is an array, and integers stay exact."""
+        pandas, table = import_extra("pandas", "pandas", "to_pandas"), self.to_arrow()
+        columns = {}
+        for name, column in zip(table.schema.names, table.columns, strict=True):
+            if is_sequence(column.type):
+                rows = (row for chunk in column.chunks for row in to_rows(name, chunk))
+                columns[name] = pandas.Series(np.fromiter(rows, object, len(column)))
+            elif pa.types.is_integer(column.type) and column.null_count:
+                columns[name] = column.to_pandas(types_mapper=pandas.ArrowDtype).convert_dtypes()
+            else:
+                columns[name] = column.to_pandas()
+        return pandas.DataFrame(columns)
 
     def count_dropped(self) -> dict[str, int]:
         """Goes through once, and says what the steps leave out, by reason."""
@@ -330,6 +378,13 @@ class Dataset:
         rows = -(-rows // size) * size if size else rows
         node = Bucketed(self._node, rows, name, size, budget, remainder, layout.pad_multiple)
         return Batches(BatchReader(with_equal_steps(node), layout))
+
+
+def _as_lists(batches: Sequence[pa.RecordBatch], schema: pa.Schema) -> dict[str, list[Any]]:
+    return {
+        name: [row for each in batches for row in to_rows(name, each[name])]
+        for name in schema.names
+    }
 
 
 def mix(

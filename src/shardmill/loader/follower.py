@@ -16,6 +16,7 @@ from shardmill.errors import DatasetError, UsageError, quote
 from shardmill.loader.epochs import Epoch, row_keys
 from shardmill.loader.gaps import Gap
 from shardmill.loader.node import Block, Blocks, Demand, Node, Shuffle, State
+from shardmill.loader.provenance import Provenance
 from shardmill.loader.read_ahead import stop_if_abandoned
 from shardmill.loader.rows import Rows
 from shardmill.loader.stored import Stored, StoredRows
@@ -76,6 +77,7 @@ class Followed(Node[Rows]):
     span: Span
     as_variant: Callable[[Stored], Stored] | None
     gaps: Sequence[Gap] = ()
+    provenance: Provenance | None = None
 
     @cached_property
     def _empty(self) -> Stored:

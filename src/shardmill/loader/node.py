@@ -17,6 +17,7 @@ from shardmill.arrow.arrays import Ints
 from shardmill.errors import UsageError
 from shardmill.loader.epochs import Epoch
 from shardmill.loader.gaps import Gap
+from shardmill.loader.provenance import Provenance
 from shardmill.loader.read_ahead import rows_within, stop_if_abandoned
 from shardmill.loader.rows import Rows
 
@@ -85,6 +86,8 @@ class Node(abc.ABC, Generic[T]):
 
     gaps: Sequence[Gap] = ()
     """For a root, what has parted rows that were neighbours in the source."""
+    provenance: Provenance | None = None
+    """For a root."""
 
     @property
     @abc.abstractmethod
@@ -246,6 +249,26 @@ def blocks_by_position(node: Node[Any], state: State, epoch: Epoch, demand: Dema
             rows = node.at(np.arange(planned.start, planned.stop), epoch)
         yield Block(rows.take(np.arange(start, stop) - planned.start), partial(add, start))
         start = stop
+
+
+def places_of(node: Node[Any]) -> str:
+    places = dict.fromkeys(each.provenance.place for each in node.walk() if each.provenance)
+    return f" of {' and '.join(places)}" if places else ""
+
+
+def transform_of(node: Node[Any]) -> Any:
+    found: list[Any] = [
+        each.provenance and each.provenance.transform() for each in node.walk() if not each.inputs
+    ]
+    if None in found:
+        raise UsageError(
+            f"these rows{places_of(node)} have no transform. Only `build` and `fit` store one."
+        )
+    if len({each.fitted.key for each in found}) > 1:
+        raise UsageError(
+            "the datasets of this mix have different transforms. Ask one of those for its own."
+        )
+    return found[0]
 
 
 def call(method: str, *arguments: object, **options: object) -> str:

@@ -18,6 +18,7 @@ from shardmill.loader import arguments as check
 from shardmill.loader.dataset import Dataset
 from shardmill.loader.follower import Followed, Moment, Span
 from shardmill.loader.gaps import gaps_of
+from shardmill.loader.provenance import Provenance
 from shardmill.loader.stored import Stored
 
 
@@ -59,9 +60,13 @@ def open(
         manifest.recipe, variant, manifest.contents.counts if manifest.contents else None
     )
     as_variant = _variant_of(folder, manifest, variant, allow_code)
+    fit = manifest.transform
+    origin = Provenance.of(
+        folder, split, fit.variants[variant] if fit and variant else fit, allow_code
+    )
     if follow and manifest.stream:
         like = whole.with_shards([])
-        return Dataset(Followed(like, split, manifest.stream.id, span, as_variant, gaps))
+        return Dataset(Followed(like, split, manifest.stream.id, span, as_variant, gaps, origin))
     if span != Span():
         whole = whole.with_shards(list(filter(span.has, whole.shards)))
     stored = Stored.of_split(whole)
@@ -74,7 +79,7 @@ def open(
         if count > stored.length:
             raise UsageError(f"open: rows is {count:,}, and {folder} has {stored.length:,}.")
         stored = replace(stored, key=digest(stored.key, count), limit=count)
-    return Dataset(replace(stored, gaps=gaps))
+    return Dataset(replace(stored, gaps=gaps, provenance=origin))
 
 
 def _with_pad_ids(folder: DatasetFolder, manifest: Manifest) -> Manifest:

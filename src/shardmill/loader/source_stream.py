@@ -25,6 +25,7 @@ from shardmill.loader.dataset import Dataset
 from shardmill.loader.epochs import Epoch
 from shardmill.loader.gaps import Gap, gaps_of
 from shardmill.loader.node import Block, Blocks, Demand, Node, RankRows, Shuffle, State, call
+from shardmill.loader.provenance import Provenance
 from shardmill.loader.ranks import (
     Ranks,
     SplitReader,
@@ -38,6 +39,7 @@ from shardmill.loader.rows import LoadedRows, Rows
 from shardmill.permutation import random_order
 from shardmill.pipelines.build import cache_of, output_of
 from shardmill.pipelines.frozen import Frozen
+from shardmill.pipelines.functions import inputs_of
 from shardmill.pipelines.inputs import Inputs
 from shardmill.pipelines.plan import Plan, variant_of
 from shardmill.pipelines.processor import Processor
@@ -48,6 +50,7 @@ from shardmill.pipelines.update import Settings, Update
 from shardmill.recipe.model import BadRows, Recipe, RecipeLike, differing_keys, source_identity
 from shardmill.recipe.variants import BASE
 from shardmill.threads import map_ahead
+from shardmill.transforms.inline import Shipped
 from shardmill.transforms.rows.steps import key_of
 from shardmill.transforms.transform import FittedTransform
 from shardmill.version import VERSION
@@ -83,6 +86,8 @@ class Streamed(Node[Rows]):
     ranks: Ranks | None = None
     how: Shuffle | None = None
     gaps: Sequence[Gap] = ()
+    provenance: Provenance | None = None
+    functions: Shipped | None = None
 
     @property
     def schema(self) -> pa.Schema:
@@ -283,7 +288,7 @@ def stream(
             "stream reads bounded sources. For an unbounded one, run `shardmill build`, and read "
             "its output with shardmill.open(path, follow=True)."
         )
-    recipe = (inputs := Inputs.of(recipe)).recipe
+    recipe = (inputs := inputs_of(recipe)).recipe
     if split not in (splits := recipe.split_names) and not recipe.has_open_splits:
         problem = f"no split {quote(split)}. The splits are: {', '.join(splits)}."
         raise UsageError(problem + did_you_mean(split, splits))
@@ -321,7 +326,20 @@ def stream(
         reader, tasks = ranks.own
         cause = "rank and world_size deal them out"
         gaps += (Gap(cause, "leave those out, and call shard after batch"),)
-    return Dataset(Streamed(reader, tasks, transform, recipe.bad_rows, key, ranks, gaps=gaps))
+    origin = Provenance(f"the sources, split {split}", transform.data, allow_code=True)
+    return Dataset(
+        Streamed(
+            reader,
+            tasks,
+            transform,
+            recipe.bad_rows,
+            key,
+            ranks,
+            gaps=gaps,
+            provenance=origin,
+            functions=Shipped(inputs.functions),
+        )
+    )
 
 
 def _check_one_query(inputs: Inputs) -> None:

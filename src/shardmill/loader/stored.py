@@ -21,6 +21,7 @@ from shardmill.io_connectors.formats.tfrecord.varints import LONG_RUN_BYTES
 from shardmill.loader.epochs import Epoch, row_keys
 from shardmill.loader.gaps import Gap
 from shardmill.loader.node import Blocks, Demand, Node, Shuffle, State, blocks_by_position
+from shardmill.loader.provenance import Provenance
 from shardmill.loader.read_ahead import stop_if_abandoned
 from shardmill.loader.rows import HoldingRows, Rows
 from shardmill.loader.steps.shuffle import shuffle_by_position
@@ -117,6 +118,7 @@ class Stored(Node[Rows]):
     numbering: Callable[[Ints], Ints] = np.asarray
     """Gives the numbers that some of its rows have in the shards."""
     gaps: Sequence[Gap] = ()
+    provenance: Provenance | None = None
 
     @classmethod
     def of_split(cls, split: StoredSplit) -> "Stored":

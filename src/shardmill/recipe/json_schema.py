@@ -127,7 +127,7 @@ def _with_formats(
 def _options(model: type[Options], *left_out: str) -> tuple[dict[str, Schema], list[str]]:
     found, required = {}, []
     for name, field in model.model_fields.items():
-        if name not in left_out:
+        if name not in left_out and not field.exclude:
             own = _of_type(field.annotation, field.metadata)
             if isinstance(field.default, bool | int | float | str):
                 own["default"] = field.default

@@ -214,10 +214,20 @@ class Recipe(Options):
         numbered = enumerate(self.sources)
         return self._with_sources([e for e in numbered if not isinstance(e[1], UnboundedSource)])
 
+    @property
+    def as_written(self) -> "Recipe":
+        return self._as_written or self
+
     def by_split(self, sources: Sequence[tuple[int, Source[Any]]]) -> "Recipe":
         """With the results of `Source.by_split`. A new folder does not make it another recipe."""
         recipe = self._with_sources(sources)
-        recipe._as_written = self
+        recipe._as_written = self.as_written
+        return recipe
+
+    def with_sources_of(self, listed: "Recipe") -> "Recipe":
+        """For the same sources, which `by_split` may have divided there."""
+        recipe = self.model_copy(update={"sources": listed.sources})
+        recipe._document, recipe._as_written = listed._document, self.as_written
         return recipe
 
     def _with_sources(self, sources: Sequence[tuple[int, Source[Any]]]) -> "Recipe":
@@ -254,7 +264,7 @@ class Recipe(Options):
 
     def identity(self) -> dict[str, Any]:
         """The keys that decide what a dataset holds. Recipes that agree in them are the same."""
-        options = (self._as_written or self).spelt(source_identity)
+        options = self.as_written.spelt(source_identity)
         options.pop("bad_rows", None)
         for key in ("path", "roll_age", "compact"):
             options.get("output", {}).pop(key, None)

@@ -108,6 +108,10 @@ class Finding:
     basis: str
     variant: str | None = None
 
+    @property
+    def text(self) -> str:
+        return "".join(f"{name}: " for name in (self.variant, self.feature) if name) + self.message
+
 
 @dataclass
 class DatasetReport:

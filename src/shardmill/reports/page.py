@@ -4,16 +4,19 @@ import base64
 import functools
 import hashlib
 import math
+import os
 from collections.abc import Mapping, Sequence
 from importlib import resources
 from typing import Any
 
-from shardmill.errors import printable
+from shardmill import storage
+from shardmill.errors import UsageError, printable
 from shardmill.reports.model import DatasetReport
 from shardmill.reports.profiles import Histogram
 from shardmill.units import count_of, format_size
 
 _WIDTH, _HEIGHT = 240, 60
+_HEAD_BYTES = 1 << 15
 
 
 def render(report: DatasetReport) -> str:
@@ -24,7 +27,7 @@ def render(report: DatasetReport) -> str:
         if not each.variant:
             flags.setdefault(each.feature, {})[each.kind] = None
     compared = {each.feature for each in report.drift}
-    return _template().render(
+    return template("page.html").render(
         report=report,
         anchors={name: f"f{number}" for number, name in enumerate(report.features)},
         flags=flags,
@@ -37,13 +40,28 @@ def render(report: DatasetReport) -> str:
     )
 
 
-def is_report(start: bytes) -> bool:
+def page_path(path: str | os.PathLike[str], flag: str = "") -> str:
+    """Refuses one at which a page would replace something else."""
+    target = storage.resolve(os.fspath(path), os.getcwd())
+    if storage.is_folder(target):
+        raise UsageError(f"{flag}{storage.shown(target)} is a folder. Name a file, such as a.html.")
+    if storage.size_of(target):
+        with storage.open_read(target) as file:
+            if not _is_report(file.read(_HEAD_BYTES)):
+                raise UsageError(
+                    f"{flag}{storage.shown(target)} exists, and is not an earlier report. Name "
+                    "another file, or delete that one."
+                )
+    return target
+
+
+def _is_report(start: bytes) -> bool:
     """Whether a file that starts so is a page that `render` made."""
     return start.startswith(b"<!doctype html>") and " · shardmill</title>".encode() in start
 
 
 @functools.cache
-def _template() -> Any:
+def template(name: str) -> Any:
     # Other commands import this module, and should not wait for Jinja.
     import jinja2
 
@@ -67,7 +85,7 @@ def _template() -> Any:
         bars_path=_bars_path,
         curve_points=_curve_points,
     )
-    return environment.get_template("page.html")
+    return environment.get_template(name)
 
 
 def _without_control_characters(value: object) -> object:

@@ -1,7 +1,7 @@
 """Shows what each op makes of a recipe's first rows."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +11,19 @@ from shardmill.arrow.arrays import batch_of
 from shardmill.chunks import Chunk, Reject, how_ruled
 from shardmill.display import brief, table
 from shardmill.errors import DataError, list_names
+from shardmill.loader.arguments import whole
+from shardmill.pipelines.costs import refuse_costly_queries, unbilled_plan
+from shardmill.pipelines.functions import inputs_of
 from shardmill.pipelines.plan import Plan
 from shardmill.pipelines.sample import SourceSample, take_sample
+from shardmill.recipe.model import Recipe, RecipeLike
 from shardmill.recipe.variants import BASE
+from shardmill.reports.page import template
 from shardmill.reports.pictures import Picture, picture_of, side_by_side
+from shardmill.transforms import inline
 from shardmill.transforms.feature import Chain, kinds_of
 from shardmill.transforms.op import Given
+from shardmill.transforms.ops.python import Python
 from shardmill.transforms.program import Outcome, partial_routes, run_routes
 from shardmill.transforms.rows.dedup import Deduplication
 from shardmill.units import count_of
@@ -90,6 +97,7 @@ class Preview:
                 "rows."
             )
         self.caveats = _caveats(sample)
+        self.rejects = [f"bad row: {each}" for each in sample.rejects]
         self.rows: list[PreviewRow] = []
         plan, known = sample.plan, sample.fit()
         # The analyzers of a preprocessing_fn run only in Beam.
@@ -110,11 +118,37 @@ class Preview:
                 self._results.append(batch_of(finals, 1))
 
     def __repr__(self) -> str:
-        return "\n".join([*(row.as_text() for row in self.rows), self.caveats])
+        return "\n".join([*(row.as_text() for row in self.rows), *self.rejects, self.caveats])
+
+    def _repr_html_(self) -> str:
+        return template("preview.html").render(rows=self.rows, notes=[*self.rejects, self.caveats])
 
     def to_arrow(self) -> pa.Table:
         """Each feature's final values, in the rows that are not bad."""
         return pa.Table.from_batches(self._results, self._schema)
+
+
+def preview(
+    recipe: RecipeLike,
+    rows: int = 5,
+    *,
+    variant: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> Preview:
+    """Shows the first rows after each op, with statistics from the first 16 MiB. It writes nothing.
+
+    Args:
+      recipe: What `build` takes. It needs no output.
+      rows: How many to show.
+      variant: One of its variants, in place of its own features.
+      overrides: Values to set in the recipe, by dotted key.
+    """
+    count, inputs = whole("preview", "rows", rows), inputs_of(Recipe.of(recipe, overrides))
+    refuse_costly_queries(plan := unbilled_plan(inputs), "Run `shardmill preview --run-queries`")
+    try:
+        return Preview(sample_for(plan, variant), count)
+    finally:
+        inline.accept_changes(inputs.functions)
 
 
 def sample_for(plan: Plan, variant: str | None) -> SourceSample:
@@ -137,7 +171,10 @@ def _steps(
     for name in chain.columns:
         yield Shown.of("from", name, row[name], picture_of(row[name]))
     for number, step in enumerate(chain.steps, 1):
-        column, name = outcome.columns[key := f"{chain.name} {number}"], step.op.name
+        column, name = (
+            outcome.columns[key := f"{chain.name} {number}"],
+            step.op.title if isinstance(step.op, Python) and step.op.is_inline else step.op.name,
+        )
         if chain.media_steps and key in outcome.faults:
             column = pa.nulls(1)
         picture = picture_of(column, chain.steps[:number], types[number].type.rate)

@@ -1,9 +1,12 @@
 """Makes a report of a dataset."""
 
 import collections
+import dataclasses
 import functools
+import html
 import itertools
 import json
+import os
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,6 +14,8 @@ from typing import Any
 from shardmill import storage
 from shardmill.dataset.folder import DatasetFolder
 from shardmill.dataset.manifest import Receipt, StoredFit
+from shardmill.errors import printable
+from shardmill.recipe.model import Recipe, RecipeLike
 from shardmill.reports.drift import differences
 from shardmill.reports.dropped import dropped_rows
 from shardmill.reports.features import describe_feature, statistics_of
@@ -23,10 +28,12 @@ from shardmill.reports.model import (
     SplitReport,
     VariantReport,
 )
+from shardmill.reports.page import page_path, render
 from shardmill.reports.pictures import pictures_of
 from shardmill.reports.profiles import Profile, profile_alike, shortened
 from shardmill.reports.samples import Sampled, VariantSample, count_shared, members
 from shardmill.transforms.transform import FittedTransform
+from shardmill.units import count_of
 
 _FILES = 32
 _BYTES_A_FILE = 1 << 20
@@ -70,7 +77,64 @@ _VARIANTS_SAMPLED = 12
 _VARIANTS_LISTED = 100
 
 
-def gather(path: str, against: str | None, allow_code: bool, base: str | None) -> DatasetReport:
+class Report:
+    """What a dataset holds, and what in it would hurt training. A notebook shows it as a page."""
+
+    def __init__(self, found: DatasetReport) -> None:
+        self._found = found
+
+    @property
+    def warnings(self) -> list[str]:
+        return [each.text for each in self._found.warnings]
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `shardmill report --json` prints."""
+        return dataclasses.asdict(self._found)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one HTML file that loads nothing."""
+        storage.write_atomically(page_path(path), render(self._found).encode())
+
+    def __repr__(self) -> str:
+        head = (
+            f"<Report of {self._found.path}: {count_of(len(self._found.features), 'feature')}, "
+            f"{count_of(len(self.warnings), 'warning')}>"
+        )
+        return "\n".join([head, *(f"  {printable(each)}" for each in self.warnings)])
+
+    def _repr_html_(self) -> str:
+        # A frame keeps the page's style from the notebook, and the notebook from the page.
+        page, style = (
+            html.escape(render(self._found)),
+            "width:100%;height:640px;border:0;resize:vertical",
+        )
+        return (
+            f'<div><iframe sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe></div>'
+        )
+
+
+def report(
+    path: str | os.PathLike[str],
+    *,
+    against: str | os.PathLike[str] | None = None,
+    recipe: RecipeLike | None = None,
+    allow_code: bool = False,
+) -> Report:
+    """Profiles a dataset from its statistics and a sample of its rows.
+
+    Args:
+      path: The dataset's folder.
+      against: Another dataset, to measure the drift from.
+      recipe: The one that built it. Rows from memory show before their ops only with this.
+      allow_code: Lets it run the Python functions that the recipe named.
+    """
+    own = None if recipe is None else Recipe.of(recipe)
+    return Report(gather(os.fspath(path), os.fspath(against) if against else None, allow_code, own))
+
+
+def gather(
+    path: str, against: str | None, allow_code: bool, base: str | Recipe | None
+) -> DatasetReport:
     dataset = Sampled(path, allow_code, base)
     other = Sampled(against, allow_code) if against else None
     contents, fit = dataset.manifest.contents, dataset.manifest.transform

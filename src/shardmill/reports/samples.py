@@ -22,7 +22,7 @@ from shardmill.dataset.reader import StoredSplit, sink_of
 from shardmill.errors import ShardmillError
 from shardmill.io_connectors.files.source import FileSource
 from shardmill.io_connectors.scan import Task, TypesWidened, make_tasks
-from shardmill.io_connectors.source import SOURCES
+from shardmill.io_connectors.source import SOURCES, Source
 from shardmill.pipelines.inputs import Inputs
 from shardmill.pipelines.plan import Plan
 from shardmill.pipelines.sample import SourceSample, thinned
@@ -89,9 +89,11 @@ def sample_sources(
     stored: Mapping[str, Any],
     schema: pa.Schema,
     split: str,
-    base: str | None,
+    base: str | Recipe | None,
 ) -> pa.RecordBatch:
-    """Rows of the split, with the fitted types. Paths start from `base`, if given."""
+    """Rows of the split, with the fitted types. `base` is the recipe or its folder, if known."""
+    if isinstance(base, Recipe):
+        stored, base = base.spelt(Source.with_secrets), base.base
     _refuse_all_but_local_files(stored.get("sources", ()))
     steps = [_built_in(entry) for entry in stored.get("rows", ())]
     # With no op and no preprocessing_fn, nothing is imported or downloaded.
@@ -129,7 +131,12 @@ def _refuse_all_but_local_files(entries: Any) -> None:
         raise NotSampled("no single recipe made this dataset, so it names none.")
     for entry in entries:
         name = entry if isinstance(entry, str) else next(iter(entry))
-        if not issubclass(SOURCES.built_in.get(name, object), FileSource):
+        if name == "memory":
+            if not (isinstance(entry, Mapping) and "data" in entry[name]):
+                raise NotSampled(
+                    "they were in memory. Give their recipe: report(path, recipe=...)."
+                )
+        elif not issubclass(SOURCES.built_in.get(name, object), FileSource):
             raise NotSampled(f"a report reads only local files, and one is a {name} source.")
         if any(map(storage.is_url, SOURCES.parse(entry).paths())):
             raise NotSampled("a report reads only local files, and some are in a bucket.")
@@ -201,7 +208,7 @@ class VariantSample:
 class Sampled:
     """One reading of a manifest, so that a growing dataset is seen at one moment."""
 
-    def __init__(self, path: str, allow_code: bool, base: str | None = None) -> None:
+    def __init__(self, path: str, allow_code: bool, base: str | Recipe | None = None) -> None:
         self.folder = DatasetFolder.at(path)
         self.manifest = manifest = self.folder.manifest()
         self.receipts = self.folder.receipts(manifest)

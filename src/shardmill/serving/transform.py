@@ -11,9 +11,14 @@ import pyarrow as pa
 
 from shardmill import storage
 from shardmill.arrow.arrays import Array, batch_of
-from shardmill.arrow.types import list_depth
+from shardmill.arrow.types import list_depth, type_name
 from shardmill.chunks import Chunk
-from shardmill.dataset.folder import DatasetFolder
+from shardmill.dataset.folder import TRANSFORMS, DatasetFolder
+from shardmill.dataset.lock import writing_lock
+from shardmill.dataset.manifest import Manifest, StoredFit
+from shardmill.dataset.staged import stage
+from shardmill.dataset.writer import earlier_manifest, refuse_foreign_files, replace_dataset
+from shardmill.display import html_table
 from shardmill.errors import DataError, DatasetError, UsageError, did_you_mean, list_names, quote
 from shardmill.loader import arguments as check
 from shardmill.loader.layout import Layout, as_one_batch, mask_name
@@ -21,12 +26,14 @@ from shardmill.pipelines.plan import variant_of
 from shardmill.pipelines.processor import Processor
 from shardmill.serving.columns import column_names, to_column, to_json_column
 from shardmill.serving.export import export, model_inputs
+from shardmill.transforms import inline
 from shardmill.transforms.feature import kinds_of
 from shardmill.transforms.ops.cast import Cast
 from shardmill.transforms.ops.categories import Label
 from shardmill.transforms.ops.chat import json_columns, takes_conversations
 from shardmill.transforms.ops.clip import Clip
 from shardmill.transforms.ops.missing import FillMissing
+from shardmill.transforms.ops.python import Python
 from shardmill.transforms.stack import Stack
 from shardmill.transforms.transform import FittedTransform, refuse_user_code
 
@@ -47,14 +54,17 @@ def load_transform(
     folder = DatasetFolder.at(path)
     if (fit := variant_of(folder.manifest().transform, variant)) is None:
         raise DatasetError(f"{folder} has no transform. Only `build` and `fit` store one.")
-    return Transform(FittedTransform(folder.read(fit.file), serves=True), allow_code)
+    return Transform.of(folder.read(fit.file), allow_code, fit)
 
 
 class Transform:
     """Call it on raw columns. It is safe to use from several threads, and it pickles."""
 
-    def __init__(self, fitted: FittedTransform, allow_code: bool) -> None:
+    def __init__(
+        self, fitted: FittedTransform, allow_code: bool, fit: StoredFit | None = None
+    ) -> None:
         self._fitted = fitted
+        self._fit = fit
         self._allow_code = allow_code
         self._processor = functools.lru_cache(_MOST_CHOICES)(
             functools.partial(Processor.serving, fitted)
@@ -62,7 +72,51 @@ class Transform:
         self._inputs = functools.lru_cache(_MOST_CHOICES)(self._find_inputs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (self._fitted.data, self._allow_code)
+        shipped = inline.Shipped(self._functions if self._allow_code else ())
+        return _unpickled, (self._fitted.data, self._allow_code, self._fit, shipped)
+
+    @classmethod
+    def of(cls, data: bytes, allow_code: bool, fit: StoredFit | None = None) -> "Transform":
+        """From the bytes of a stored transform's file."""
+        fitted = FittedTransform(data, serves=True)
+        if allow_code:
+            inline.adopt(fitted.archive.functions())
+        return cls(fitted, allow_code, fit)
+
+    @property
+    def fitted(self) -> FittedTransform:
+        return self._fitted
+
+    @property
+    def _functions(self) -> tuple[str, ...]:
+        return tuple(op.function for op in self._fitted.ops if isinstance(op, Python))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a copy that `load_transform` opens, and that no rebuild changes.
+
+        A function that the recipe had as an object is stored too, with all that it refers to.
+
+        Args:
+          path: A new folder, or one that holds an earlier copy.
+        """
+        stored = self._fitted.archive.functions()
+        missing = [each for each in self._functions if each not in stored]
+        data = self._fitted.archive.with_functions(inline.copies_of(missing, are_needed=True))
+        refuse_foreign_files(folder := DatasetFolder.at(path))
+        with writing_lock(folder) as folder:
+            if (earlier := earlier_manifest(folder, False)) and (
+                earlier.contents or earlier.recipe
+            ):
+                raise UsageError(
+                    f"{folder} is the output of a recipe or a copy. Save the transform to "
+                    "another folder."
+                )
+            file, folded = (
+                stage(folder, TRANSFORMS, "0", ".zip", data),
+                self._fit and self._fit.folded,
+            )
+            fit = StoredFit(file=file, key=self._fitted.key, folded=folded)
+            replace_dataset(folder, Manifest(transform=fit), ())
 
     def __shardmill_fitted__(self) -> FittedTransform:
         """Lets `Apply` and `Write` take it."""
@@ -72,6 +126,26 @@ class Transform:
     def __repr__(self) -> str:
         inputs, features = list_names(self.input_schema.names), list_names(self.schema.names)
         return f"<shardmill.Transform from {inputs} to {features}>"
+
+    def _repr_html_(self) -> str:
+        lines = []
+        for name, chain in self._fitted.chains.items():
+            kind, ops = (
+                self._fitted.types(name)[-1].type,
+                (step.op for step in chain.steps if step.at[0] == "ops"),
+            )
+            steps = [
+                ", ".join(chain.from_columns),
+                *(op.title if isinstance(op, Python) else op.name for op in ops),
+            ]
+            lines.append(
+                [name, " › ".join(steps), type_name(kind.kind), f"{kind.ids:,}" if kind.ids else ""]
+            )
+        return html_table(
+            f"Transform from {list_names(self.input_schema.names)}",
+            ["", "made by", "type", "ids"],
+            lines,
+        )
 
     @property
     def schema(self) -> pa.Schema:
@@ -322,8 +396,10 @@ def _keys_for(values: Array, columns: Any, name: str, kind: pa.DataType) -> pa.A
     return keys
 
 
-def _unpickled(data: bytes, allow_code: bool) -> Transform:
-    return Transform(FittedTransform(data, serves=True), allow_code)
+def _unpickled(
+    data: bytes, allow_code: bool, fit: StoredFit | None = None, _: object = None
+) -> Transform:
+    return Transform.of(data, allow_code, fit)
 
 
 def _common_length(arrays: Mapping[str, pa.Array]) -> int:

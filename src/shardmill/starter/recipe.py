@@ -21,6 +21,7 @@ from shardmill.io_connectors.columns import splits
 from shardmill.io_connectors.files.lines import LineSource
 from shardmill.io_connectors.files.source import FileSource, listing_notes
 from shardmill.io_connectors.files.splits import split_named_in
+from shardmill.io_connectors.files.tables import TableSource
 from shardmill.io_connectors.source import SOURCES, OptionNeeded
 from shardmill.io_connectors.sources.csv.inference import AmbiguousColumn
 from shardmill.io_connectors.sources.json.sparse import KeysAreData
@@ -97,9 +98,12 @@ def _sources_for(source: str, paths: Sequence[str]) -> tuple[list[Options], list
     kind = SOURCES.get(source)
     if not issubclass(kind, FileSource):
         return [{"path": list(paths)}], []
-    files, warnings = _files_of(kind, paths)
-    # Such a source finds its splits by itself.
-    groups = {} if issubclass(kind, MediaSource) else files_by_split(files, source)
+    parts = kind(path=tuple(paths)).partitions(os.getcwd())
+    if issubclass(kind, TableSource):
+        return [{"path": list(paths)}], []
+    files, warnings = [part.file for part in parts if not part.start], listing_notes(parts)
+    finds_splits = issubclass(kind, MediaSource) or any(part.split for part in parts)
+    groups = {} if finds_splits else files_by_split(files, source)
     if TRAIN in groups and (unnamed := groups.pop(None, None)):
         warnings.append(
             f"Left out {list_names(file.name for file in unnamed)}: the name gives no split, and "
@@ -135,17 +139,14 @@ def _foreign_words(line: str) -> str:
     return " ".join(re.findall(r"\w*[^\0-~]\w*", line)) or line
 
 
-def _files_of(kind: type[FileSource], paths: Sequence[str]) -> tuple[list[FileInfo], list[str]]:
-    parts = kind(path=tuple(paths)).partitions(os.getcwd())
-    return [part.file for part in parts if not part.start], listing_notes(parts)
-
-
 def _paths_of(kind: type[FileSource], own: list[FileInfo], files: list[FileInfo]) -> list[str]:
     wanted, here = {file.path for file in own}, os.path.join(os.getcwd(), "")
     ways = ways_to_name(own, files)
     for paths in ways[:-1]:
         with contextlib.suppress(RecipeError):
-            if {file.path for file in _files_of(kind, paths)[0]} == wanted:
+            if {
+                part.file.path for part in kind(path=tuple(paths)).partitions(os.getcwd())
+            } == wanted:
                 return [path.removeprefix(here) for path in paths]
     return [path.removeprefix(here) for path in ways[-1]]
 

@@ -24,8 +24,9 @@ from shardmill.io_connectors.files.splits import common_folder, split_named_in
 from shardmill.io_connectors.formats.tfrecord.framing import HEADER_BYTES, headers_for
 from shardmill.io_connectors.source import SOURCES
 from shardmill.io_connectors.sources.archive import folders_in
+from shardmill.io_connectors.sources.arrow import STATE
 from shardmill.io_connectors.sources.json.documents import arrays_of_records
-from shardmill.io_connectors.sources.parquet import refuse_tables
+from shardmill.io_connectors.sources.parquet import refuse_tables, table_at
 from shardmill.io_connectors.sources.sql.database import Address, is_database_url
 from shardmill.io_connectors.sources.sql.selection import (
     check_table,
@@ -36,15 +37,18 @@ from shardmill.io_connectors.sources.sql.selection import (
 from shardmill.storage import FileInfo
 from shardmill.transforms.rows.split import TRAIN
 
-_SIGNATURES = {b"PAR1": "parquet", b"\x93NUMPY": "tensors", b"PK\x03\x04": "archive"}
+_SIGNATURES = {
+    rb"PAR1": "parquet",
+    rb"\x93NUMPY": "tensors",
+    rb"Obj\x01": "avro",
+    rb"ARROW1\x00": "arrow",
+    rb"(?s)PK\x03\x04(.*xl/workbook|.{,99}opendocument\.spreadsheet)": "excel",
+    rb"PK\x03\x04": "archive",
+}
 _TAR_MAGIC = slice(257, 262)
 # Formats of tables that no source reads, each with its endings and its first bytes.
 _OTHER_FORMATS = {
-    "an Avro file": ((".avro",), rb"Obj\x01"),
     "an ORC file": ((".orc",), rb"ORC[\x00-\x1f]"),
-    "an Arrow file": ((".arrow", ".feather"), rb"ARROW1\x00|FEA1"),
-    "an Excel workbook": ((".xlsx", ".xlsm", ".xlsb", ".xls"), rb"(?s)PK\x03\x04.*xl/workbook"),
-    "an OpenDocument spreadsheet": ((".ods",), rb"(?s)PK\x03\x04.{,99}opendocument\.spreadsheet"),
     "an HDF5 file": ((".h5", ".hdf5"), rb"\x89HDF\r\n"),
     "a Stata, SPSS or SAS file": ((".dta", ".sav", ".sas7bdat"), rb"<stata_dta>|\$FL2@"),
     "a pickle": ((".pkl", ".pickle"), rb"\x80[\x04\x05]\x95"),
@@ -67,7 +71,14 @@ _VARIABLE = "DATABASE_URL"
 
 def detect_source(patterns: Sequence[str], base: str) -> str:
     """Picks a source by the file ending with the most data, or else by the content."""
+    root = storage.resolve(patterns[0], base)
+    if root.endswith(".metadata.json"):
+        return "iceberg"
+    if storage.is_folder(root) and (kind := table_at(root)) in SOURCES.built_in:
+        return kind
     found = [file for pattern in patterns for file in storage.find_files(pattern, base)]
+    if {STATE, "dataset_info.json"} <= {os.path.basename(file.path) for file in found}:
+        return "arrow"
     named_alone = {storage.resolve(pattern, base) for pattern in patterns}
     if tables := [f for f in found if _suffix(f) == ".parquet" and f.path not in named_alone]:
         refuse_tables(tables)
@@ -83,8 +94,9 @@ def detect_source(patterns: Sequence[str], base: str) -> str:
     named = collections.defaultdict(list)
     for file in data:
         named[claims.get(_suffix(file))].append(file)
-    if named.keys() - {None, "text"}:
+    if named.keys() - {None, "text", "excel"}:
         # A workbook often lies beside the CSV that was saved from it.
+        named.pop("excel", None)
         named[None] = [file for file in named[None] if _suffix(file) not in others]
     name, own = max(
         named.items(), key=lambda item: (sum(file.size for file in item[1]), bool(item[0]))
@@ -97,7 +109,11 @@ def detect_source(patterns: Sequence[str], base: str) -> str:
     if may_be_one_object and detect_fields(own):
         return "json"
     # These endings are often used for one another's content.
-    if {name, by_content} == {"json", "jsonl"} or (name == "text" and by_content != "files"):
+    if (
+        by_content in ("avro", "arrow", "excel")
+        or {name, by_content} == {"json", "jsonl"}
+        or (name == "text" and by_content != "files")
+    ):
         return by_content
     return name or by_content
 
@@ -122,7 +138,7 @@ def _refuse_other_formats(file: FileInfo, head: bytes) -> None:
 
 
 def _by_content(head: bytes) -> str:
-    if found := next((name for mark, name in _SIGNATURES.items() if head.startswith(mark)), None):
+    if found := next((name for mark, name in _SIGNATURES.items() if re.match(mark, head)), None):
         return found
     if head[_TAR_MAGIC] == b"ustar":
         return "archive"

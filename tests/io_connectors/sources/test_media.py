@@ -90,7 +90,7 @@ def test_a_joined_source_does_not_merge_splits(folder):
     write("train/a.jpg", "test/b.jpg")
     Path("a.csv").write_text("stem,y\na,1\nb,2\n")
     join = {"source": {"images": {"path": "photos"}}, "by": "stem"}
-    with pytest.raises(shardmill.DataError, match="in the split test by its folder"):
+    with pytest.raises(shardmill.DataError, match=r"b\.jpg is in the split test"):
         build(sources=[{"csv": {"path": "a.csv"}}], rows=[{"join": join}])
 
 

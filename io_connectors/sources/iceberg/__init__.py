@@ -1,0 +1,1 @@
+"""The `iceberg` source."""

@@ -30,7 +30,8 @@ def inputs_of(recipe: Recipe) -> Inputs:
         (name, n, op) for name, own in (recipe.features or {}).items() for n, op in _inline_ops(own)
     ]
     for name, number, op in found:
-        recipe = _with_op(recipe, name, number, function=inline.renewed(op.function))
+        with recipe.locating(), under("features", name, "ops", number):
+            recipe = _with_op(recipe, name, number, function=inline.renewed(op.function))
     inputs = Inputs.of(recipe)
     for name, number, _ in (each for each in found if each[2].returns is None):
         with recipe.locating(), under("features", name, "ops", number):

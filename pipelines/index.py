@@ -21,12 +21,12 @@ from shardmill.io_connectors.files.splits import split_named_in
 from shardmill.io_connectors.format import SINKS
 from shardmill.io_connectors.savers.binary import count_samples, number_dtype, sample_bytes
 from shardmill.io_connectors.savers.saver import PathLike
+from shardmill.io_connectors.source import TRAIN
 from shardmill.io_connectors.sources.tfrecord import is_plain
 from shardmill.options import SplitName
 from shardmill.pipelines.derived import claimed
 from shardmill.pipelines.result import BuildResult
 from shardmill.storage import FileInfo, shown
-from shardmill.transforms.rows.split import TRAIN
 
 Patterns = str | Sequence[str]
 Indexer = Callable[[str], tuple[int, bytes]]

@@ -175,7 +175,10 @@ class Job:
         total.add_known(Counts.total(each.counts for each in reports), first)
         check_bad_rows(self.bad_rows, total.rejected, first, total.read if is_whole else None)
         if is_whole and total.read == total.counts.filtered.get("empty", 0):
-            raise DataError("the sources are empty: they have no rows. Check the files.")
+            raise DataError(
+                "the sources are empty: they have no rows. Check the data, and any filter "
+                "on a table."
+            )
         return total
 
 

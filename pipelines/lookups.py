@@ -16,7 +16,7 @@ from shardmill.arrow.hashing import BatchHasher, Hashes
 from shardmill.chunks import Chunk
 from shardmill.errors import list_names
 from shardmill.io_connectors.scan import Scan, Task, TypesWidened
-from shardmill.io_connectors.source import Survey
+from shardmill.io_connectors.source import TRAIN, Survey
 from shardmill.limits import BATCH_BYTES
 from shardmill.pipelines.exchange import MOST_BUCKETS, Bucket, Slice, Spill, even_starts
 from shardmill.pipelines.job import Job, TaskReport, Work, lookups_of
@@ -31,7 +31,6 @@ from shardmill.transforms.rows.join import RepeatedKey
 from shardmill.transforms.rows.keyed import KeyedStep
 from shardmill.transforms.rows.lookup import Lookup
 from shardmill.transforms.rows.near_dedup import NearDedup
-from shardmill.transforms.rows.split import TRAIN
 from shardmill.transforms.rows.steps import RowStep, Steps, key_of
 
 _SOURCE_BYTES_PER_BUCKET = 16 << 20

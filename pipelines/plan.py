@@ -226,7 +226,7 @@ def _check_columns(inputs: Inputs, scan: Scan) -> None:
             "have come. `shardmill build` waits for them."
         )
     if not seen:
-        raise DataError("the sources are empty: they have no columns and no rows. Check the files.")
+        raise DataError("the sources are empty: they have no columns and no rows. Check the data.")
     declared = [
         (name, ("columns", name)) for name in inputs.recipe.columns if name in scan.request.declared
     ]

@@ -20,6 +20,7 @@ from shardmill.arrow.hashing import digest, mix, seed_from
 from shardmill.arrow.types import type_name
 from shardmill.chunks import Chunk, Counts, Reject
 from shardmill.errors import RecipeError, list_names, quote
+from shardmill.io_connectors.source import TRAIN
 from shardmill.transforms.op import FOLD
 from shardmill.transforms.rows.dedup import Dedup, Deduplication
 from shardmill.transforms.rows.group import Group
@@ -27,7 +28,7 @@ from shardmill.transforms.rows.join import Join
 from shardmill.transforms.rows.keyed import KeyedStep
 from shardmill.transforms.rows.lookup import ID, ITEM, Lookup
 from shardmill.transforms.rows.sourced import SourcedStep
-from shardmill.transforms.rows.split import TRAIN, Assignment, Split
+from shardmill.transforms.rows.split import Assignment, Split
 from shardmill.transforms.rows.steps import (
     POSITION,
     Filter,

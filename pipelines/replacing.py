@@ -1,13 +1,17 @@
 """Decides whether a build may replace what another recipe has made."""
 
-from collections.abc import Callable, Mapping
+import glob
+import json
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from shardmill import storage
 from shardmill.dataset.folder import DatasetFolder
 from shardmill.dataset.manifest import Manifest
-from shardmill.errors import UsageError
-from shardmill.io_connectors.files.source import FileSource
-from shardmill.io_connectors.source import Partition
+from shardmill.errors import UsageError, list_names
+from shardmill.io_connectors.files.source import FilePartition, FileSource
+from shardmill.io_connectors.files.tables import TableSource
+from shardmill.io_connectors.source import Partition, Source
 from shardmill.pipelines.inputs import Inputs
 from shardmill.recipe.model import differing_keys
 
@@ -37,18 +41,43 @@ def why_irreplaceable(
         return "it has rows from an unbounded source"
     if "variant" in keys:
         return "it holds another variant"
+    if dropped := _keeping_ids(earlier.recipe) - _keeping_ids(inputs.recipe.identity()):
+        return f"only it has the ids that keep_ids has kept for {list_names(sorted(dropped))}"
+    for path in _joined_paths(earlier.recipe):
+        place = storage.resolve(path, inputs.recipe.base)
+        if not (storage.is_file(place) or storage.is_folder(place)):
+            return f"{storage.shown(place)}, which it was joined with, is gone"
     stored = {mark for receipt in folder.receipts(earlier) for mark in receipt.partitions}
     places = range(max(len(inputs.partitions), len(earlier.recipe["sources"])))
     parts = [each for own in inputs.partitions for each in own]
-    lost = stored - {mark_of(number, each) for each in parts for number in places}
-    if stored and not lost:
+    if stored and stored <= {mark_of(number, each) for each in parts for number in places}:
         return ""
     if "sources" in keys:
         return "this one does not read all of its data"
-    # A file that has changed is replaced by any build. One that has gone may have no other copy.
-    has_files = all(isinstance(source, FileSource) for source in inputs.recipe.sources)
-    return (
-        "some files that it was made from are gone"
-        if has_files and len(parts) < len(stored)
-        else ""
-    )
+    # Marks do not tell a file that has changed from one that has gone, and may have no other copy.
+    sources = zip(inputs.recipe.sources, inputs.partitions, strict=True)
+    if stored and any(_could_lose_files(*each, inputs.recipe.base) for each in sources):
+        return "some files that it was made from have changed or are gone"
+    return ""
+
+
+def _keeping_ids(recipe: Mapping[str, Any]) -> set[str]:
+    features = recipe.get("features") or {}
+    return {name for name, own in features.items() if '"keep_ids": true' in json.dumps(own)}
+
+
+def _joined_paths(recipe: Mapping[str, Any]) -> list[str]:
+    """Without globs."""
+    joins = (each["join"] for each in recipe.get("rows", ()) if "join" in each)
+    sources = (each["source"] for each in joins if isinstance(each["source"], Mapping))
+    given = (own.get("path", ()) for each in sources for own in each.values())
+    paths = (path for each in given for path in ([each] if isinstance(each, str) else each))
+    return [path for path in paths if glob.escape(path) == path]
+
+
+def _could_lose_files(source: Source[Any], partitions: Sequence[Partition], base: str) -> bool:
+    """A file that it names would be missed, and a table keeps its own history."""
+    if not isinstance(source, FileSource) or isinstance(source, TableSource):
+        return False
+    files = {each.file.path for each in partitions if isinstance(each, FilePartition)}
+    return files != {storage.resolve(path, base) for path in source.path}

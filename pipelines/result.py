@@ -55,7 +55,7 @@ class BuildResult:
     edited: list[str] = field(default_factory=list)
     """The keys in which the recipe differs from the one whose output this run has replaced."""
     ids_changed: dict[str, int] = field(default_factory=dict)
-    """By feature, how many tokens have another id than in the transform that it has replaced."""
+    """By feature, the tokens that have another id than before, or the id of an earlier token."""
 
     def __repr__(self) -> str:
         return "\n".join(

@@ -164,7 +164,8 @@ class Update:
         self.rescans = list(dict.fromkeys(self.rescans))
         if before and (after := self._stored_transform()):
             found = id_changes(before, after).items()
-            self.ids_changed = {name: each.changed for name, each in found if each.changed}
+            counts = {name: each.changed + each.reused for name, each in found}
+            self.ids_changed = {name: count for name, count in counts.items() if count}
         return True
 
     def _stored_transform(self) -> FittedTransform | None:

@@ -20,6 +20,8 @@ class IdChanges(NamedTuple):
     """The ids that stand for a new token, and stood for another."""
     added: int = 0
     removed: int = 0
+    earlier: int = 0
+    """How many tokens there were."""
 
 
 def id_changes(before: FittedTransform, after: FittedTransform) -> dict[str, IdChanges]:
@@ -67,4 +69,5 @@ def _compared(old: pa.Array, old_first: int, new: pa.Array, new_first: int) -> I
         reused=int((is_new & (ids < old_first + len(old))).sum()),
         added=int(is_new.sum()),
         removed=len(old) - int((~is_new).sum()),
+        earlier=len(old),
     )

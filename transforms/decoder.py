@@ -5,7 +5,7 @@ a piece of rows ends as soon as its results are large enough.
 """
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import Self
 
@@ -13,14 +13,20 @@ import pyarrow as pa
 
 from shardmill.chunks import Chunk
 from shardmill.transforms.feature import Chain, Known, kinds_of
-from shardmill.transforms.ops.media import MediaStage, Row, values_of
+from shardmill.transforms.ops.media import MediaOp, MediaStage, Row, values_of
 from shardmill.transforms.program import MOST_VALUES_ADDED, Route, partial_routes
+
+_ROWS_DECODED_LATE = 4
+"""Where another op comes first, nothing tells ahead of time how large a file will turn out."""
 
 
 class Decoder:
     """Several threads may use it. Without such ops it only cuts pieces."""
 
-    def __init__(self, routes: Iterable[Route]) -> None:
+    def __init__(self, routes: Iterable[Route], chains: Iterable[Chain]) -> None:
+        later = (step.op for chain in chains for step in chain.steps[chain.media_steps :])
+        is_late = any(isinstance(op, MediaOp) and op.decodes for op in later)
+        self._most_rows = _ROWS_DECODED_LATE if is_late else sys.maxsize
         self._stages = {
             first.carrier: (route.column, first.run)
             for route in routes
@@ -29,11 +35,11 @@ class Decoder:
         }
 
     @classmethod
-    def of(cls, chains: Iterable[Chain], schema: pa.Schema, known: Known) -> Self:
+    def of(cls, chains: Collection[Chain], schema: pa.Schema, known: Known) -> Self:
         stops = {
             str(n): (each, each.media_steps) for n, each in enumerate(chains) if each.media_steps
         }
-        return cls(partial_routes(stops, kinds_of(schema), known).values())
+        return cls(partial_routes(stops, kinds_of(schema), known).values(), chains)
 
     @property
     def carriers(self) -> dict[str, str]:
@@ -42,7 +48,7 @@ class Decoder:
 
     def pieces(self, chunk: Chunk, most_rows: int = sys.maxsize) -> Iterator[Chunk]:
         """There is at least one, and the first has the rejects. Faults are among the results."""
-        present = set(chunk.batch.schema.names)
+        present, most_rows = set(chunk.batch.schema.names), min(most_rows, self._most_rows)
         stages = {
             k: own for k, own in self._stages.items() if k not in present and own[0] in present
         }

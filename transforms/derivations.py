@@ -52,6 +52,8 @@ class Derivations(Record):
     """What serving takes for all features: source columns, and the results of other steps."""
     results: dict[str, str] = Field({})
     """For each input that is such a result, the name of its step."""
+    definitions: dict[str, str] = Field({})
+    """For each of those, a checksum of how it is made."""
 
     _tables: dict[str, JoinTable] = PrivateAttr({})
 
@@ -66,6 +68,7 @@ class Derivations(Record):
         """
         needed, found, tables = dict.fromkeys(wanted), list[Derived](), {}
         inputs, results = dict[str, pa.DataType](), dict[str, str]()
+        definitions = {}
         for number, step in reversed(list(enumerate(steps))):
             after, made = schemas[number + 1], step.adds()
             if isinstance(step, Group):
@@ -80,10 +83,16 @@ class Derivations(Record):
                         tables[own.join.table] = step.table
                 else:
                     inputs[name], results[name] = after.field(name).type, step.name
+                    definitions[name] = _definition(steps[: number + 1], name)
         if not (found or results):
             return None
         schema = pa.schema({name: schemas[0].field(name).type for name in needed} | inputs)
-        whole = cls(columns=tuple(found), input_schema=schema_to_text(schema), results=results)
+        whole = cls(
+            columns=tuple(found),
+            input_schema=schema_to_text(schema),
+            results=results,
+            definitions=definitions,
+        )
         whole._tables = tables
         return whole
 
@@ -137,6 +146,22 @@ class Derivations(Record):
                 steps += (Derive(**{each.name: each.sql}) for each in own)
         fields = (inputs[name] if name in inputs else self.inputs.field(name) for name in needed)
         return tuple(steps), pa.schema(fields)
+
+
+def _definition(steps: Sequence[RowStep], name: str) -> str:
+    """Of the last step that makes a column, without its other results, and of what that takes."""
+    number = next((n for n, step in reversed(list(enumerate(steps))) if name in step.adds()), None)
+    if number is None:
+        return name
+    if isinstance(step := steps[number], Derive):
+        options, used = step.expressions[name].sql, step.expressions[name].columns
+        return digest(options, [_definition(steps[:number], each) for each in used])
+    own = {key: value for key, value in step.options().items() if key != "source"}
+    if isinstance(columns := own.get("columns"), dict):
+        own["columns"] = columns.get(name)
+    made = {each for earlier in steps[:number] for each in earlier.adds()}
+    taken = [each for each in step.columns() or () if each in made and each in str(own)]
+    return digest(step.name, own, [_definition(steps[:number], each) for each in taken])
 
 
 def _derived(step: RowStep, name: str) -> Derived | None:

@@ -7,6 +7,7 @@ so a transform goes on working after a cell is edited. `Transform.save` stores t
 import contextlib
 import functools
 import importlib
+import importlib.util
 import operator
 import os
 import pickle
@@ -21,12 +22,13 @@ from typing import Any
 
 import cachetools
 
-from shardmill.errors import UsageError, describe, quote
-from shardmill.transforms.notebook import Hasher, names_in
+from shardmill.errors import RecipeError, UsageError, describe, quote
+from shardmill.transforms.notebook import Hasher, imports_in, names_in
 
 PREFIX = "inline:"
 
 _MOST_BYTES_REMEMBERED = 1 << 30
+_SETTINGS = (str, int, float, tuple, list, dict, set, frozenset)
 _LEAST_BYTES = 1 << 20
 _PYTHON = "{}.{}".format(*sys.version_info).encode()
 _LIBRARIES = (
@@ -55,7 +57,10 @@ def _is_users(module: types.ModuleType | None) -> bool:
     """What is installed, such as NumPy, is known by its name alone."""
     if module is None or module.__name__ == "__main__":
         return True
-    path = getattr(module, "__file__", None) or ""
+    return _is_users_file(getattr(module, "__file__", None) or "")
+
+
+def _is_users_file(path: str) -> bool:
     return bool(path) and not (
         re.search("(site|dist)-packages", path) or path.startswith(_LIBRARIES)
     )
@@ -67,12 +72,14 @@ class _FunctionHasher(Hasher):
     def __init__(self) -> None:
         super().__init__(set())
         self.modules: dict[str, types.ModuleType] = {}
+        self.imported_late: set[str] = set()
 
     def parts(self, value: Any) -> list[Any]:
         if isinstance(value, types.FunctionType) and self._is_followed(
             value.__globals__.get("__name__")
         ):
             names = sorted(names_in(value.__code__))
+            self.imported_late.update(filter(_import_if_users, imports_in(value.__code__)))
             used = {name: value.__globals__[name] for name in names if name in value.__globals__}
             cells = [cell.cell_contents for cell in value.__closure__ or () if _is_filled(cell)]
             # A module counts by the attributes that the code names, also if it is imported there.
@@ -86,6 +93,7 @@ class _FunctionHasher(Hasher):
                 value.__code__,
                 value.__defaults__,
                 value.__kwdefaults__,
+                vars(value),
                 cells,
                 used,
                 list(filter(None, inner)),
@@ -118,11 +126,23 @@ class _FunctionHasher(Hasher):
     ) -> dict[str, Any]:
         if not (depth and self._is_followed(module.__name__)):
             return {}
-        found = {name: vars(module)[name] for name in names if name in vars(module)}
+        # The code may hand the module on, to a function that reads its settings.
+        settings = [n for n, e in vars(module).items() if isinstance(e, _SETTINGS) and n[0] != "_"]
+        own = [] if module.__name__ == "__main__" else settings
+        found = {name: vars(module)[name] for name in (*names, *own) if name in vars(module)}
         return {
             n: self._attributes(e, names, depth - 1) if isinstance(e, types.ModuleType) else e
             for n, e in found.items()
         }
+
+
+def _import_if_users(name: str) -> bool:
+    """A module that a function imports when it runs counts from the start. It reports any fault."""
+    with contextlib.suppress(Exception):
+        spec = importlib.util.find_spec(name.partition(".")[0])
+        if spec and spec.has_location and _is_users_file(spec.origin or ""):
+            return bool(importlib.import_module(name))
+    return False
 
 
 def _is_filled(cell: types.CellType) -> bool:
@@ -151,9 +171,12 @@ def reference_to(function: Callable[..., Any]) -> str:
                 return reference
         known = _Known(function, {checksum})
         try:
-            known.copy = _copy_of(function, hasher.modules.values())
+            if late := sorted(hasher.imported_late):
+                known.why_no_copy = f"it imports {late[0]} inside a function"
+            else:
+                known.copy = _copy_of(function, hasher.modules.values())
         except Exception as error:
-            known.why_no_copy = describe(error)
+            known.why_no_copy = f"pickling it raised {describe(error)}"
         _known[reference := f"{PREFIX}{name_of(function)}_{checksum}"] = known
     return reference
 
@@ -181,7 +204,27 @@ def renewed(reference: str) -> str:
     """That of the same function now, whose variables may have been edited."""
     with _lock:
         known = _known.get(reference)
-    return reference_to(known.live) if known and known.live else reference
+    if not (known and known.live):
+        return reference
+    if _is_outdated(known.live):
+        raise RecipeError(
+            f"{shown(reference)} has been defined anew, and the recipe has the earlier function. "
+            "Run the cell that makes the recipe again, or give the two functions different names."
+        )
+    return reference_to(known.live)
+
+
+def _is_outdated(function: Any) -> bool:
+    """A loop makes several functions of one code object, and a cell that runs makes a new one."""
+    if not (isinstance(function, types.FunctionType) and function.__module__ == "__main__"):
+        return False
+    now = function.__globals__.get(function.__qualname__)
+    return (
+        isinstance(now, types.FunctionType)
+        and now.__code__ is not function.__code__
+        and now.__code__.co_qualname == function.__code__.co_qualname
+        and _checksum(now) != _checksum(function)
+    )
 
 
 def accept_changes(references: Iterable[str]) -> None:
@@ -238,11 +281,7 @@ def copies_of(references: Iterable[str], are_needed: bool = False) -> dict[str, 
         found = {each: _known.get(each) for each in references if each.startswith(PREFIX)}
     for reference, known in found.items() if are_needed else ():
         if not (known and known.copy):
-            why = (
-                f"pickling it raised {known.why_no_copy}"
-                if known
-                else "this process does not have it"
-            )
+            why = known.why_no_copy if known else "this process does not have it"
             raise UsageError(
                 f"the function {quote(shown(reference))} cannot be copied, because {why}. "
                 "Put it in a "

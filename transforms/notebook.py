@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dis
 import hashlib
+import re
 import sys
 import time
 import types
@@ -12,6 +13,7 @@ from typing import Any
 
 _PLAIN = (str, int, float, complex, bool, types.NoneType)
 _QUICK_SECONDS = 0.005
+_END = object()
 
 _caches: set[str] = set()
 """The variables that a function has been seen to change by itself."""
@@ -58,7 +60,15 @@ def code_checksum(function: Any) -> str:
 def names_in(code: types.CodeType) -> set[str]:
     """Of the globals, attributes and modules that it uses, also in the functions inside it."""
     inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
-    return set(code.co_names).union(*map(names_in, inner))
+    # pandas reads variables that its expressions name in this way.
+    spelt = (re.findall(r"@(\w+)", each) for each in code.co_consts if isinstance(each, str))
+    return set(code.co_names).union(*spelt, *map(names_in, inner))
+
+
+def imports_in(code: types.CodeType) -> set[str]:
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    own = {each.argval for each in dis.get_instructions(code) if each.opname == "IMPORT_NAME"}
+    return own.union(*map(imports_in, inner))
 
 
 class Hasher:
@@ -71,13 +81,18 @@ class Hasher:
         self._seen: dict[int, tuple[int, Any]] = {}
 
     def checksum(self, value: Any) -> str:
-        # Another thread may resize a cache meanwhile, and a value may nest too deeply.
-        with contextlib.suppress(RuntimeError):
-            self._add(value)
+        waiting = [value]
+        while waiting:
+            # Another thread may resize a cache meanwhile.
+            with contextlib.suppress(RuntimeError):
+                waiting += reversed(self._add(waiting.pop()))
         return self._hash.hexdigest()[:32]
 
-    def _add(self, value: Any) -> None:
-        if type(value) in _PLAIN:
+    def _add(self, value: Any) -> list[Any]:
+        """Returns what is still to be added of it. A value may nest too deeply for recursion."""
+        if value is _END:
+            self._hash.update(b")")
+        elif type(value) in _PLAIN:
             self._hash.update(f"{value!r},".encode())
         elif type(value) in (bytes, bytearray):
             self._hash.update(b"b%d:" % len(value))
@@ -89,9 +104,8 @@ class Hasher:
                 # Holding the value keeps its id from being used again.
                 self._seen[id(value)] = len(self._seen), value
             self._hash.update(f"{type(value).__qualname__}(".encode())
-            for part in self.parts(value):
-                self._add(part)
-            self._hash.update(b")")
+            return [*self.parts(value), _END]
+        return []
 
     def parts(self, value: Any) -> list[Any]:
         if type(value) in (list, tuple):

@@ -251,9 +251,8 @@ class FittedTransform:
 
     @functools.cached_property
     def decoder(self) -> Decoder:
-        return Decoder(
-            self.route(n) for n in self.output_schema.names if self.chains[n].media_steps
-        )
+        chains = [self.chains[name] for name in self.output_schema.names]
+        return Decoder((self.route(each.name) for each in chains if each.media_steps), chains)
 
     @property
     def ops(self) -> list[Op]:

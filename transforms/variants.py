@@ -10,7 +10,7 @@ import pyarrow as pa
 from shardmill.arrow.arrays import Mask, batch_of, offsets_of, pack_lists
 from shardmill.arrow.hashing import digest
 from shardmill.arrow.types import element_type
-from shardmill.chunks import Fault
+from shardmill.chunks import Chunk, Fault
 from shardmill.dataset.manifest import Placement
 from shardmill.transforms import program
 from shardmill.transforms.decoder import Decoder
@@ -39,7 +39,10 @@ def choose_stops(
         for name, own in by_name.items()
     }
     done = {name: (by_name[name][0], stop) for name, stop in stops.items() if stop}
-    values = program.run_routes(program.partial_routes(done, kinds, known), sample).columns
+    routes = program.partial_routes(done, kinds, known)
+    decoder = Decoder(routes.values(), (chain for chain, _ in done.values()))
+    sample = next(decoder.pieces(Chunk.of(sample))).batch
+    values = program.run_routes(routes, sample).columns
     for column in dict.fromkeys(chain.column for chain, _ in done.values()):
         chains = [chain for own in by_name.values() for chain in own if chain.column == column]
         raw = {name: sample[name] for chain in chains for name in chain.columns_after(0)}
@@ -142,7 +145,7 @@ class SharedCopy:
 
     @functools.cached_property
     def decoder(self) -> Decoder:
-        return Decoder(self._routes().values())
+        return Decoder(self._routes().values(), self._first.chains.values())
 
     def _routes(self) -> dict[str, program.Route]:
         return {

@@ -9,7 +9,7 @@ from typing import Any
 from shardmill import storage
 from shardmill.errors import RecipeError, quote
 from shardmill.io_connectors.files.source import FilePartition
-from shardmill.io_connectors.source import Partition, Source
+from shardmill.io_connectors.source import TRAIN, Partition, Source
 from shardmill.io_connectors.unbounded_source import UnboundedSource
 from shardmill.storage import FileInfo
 
@@ -20,37 +20,58 @@ _SPLITS = {
     "testing": "test",
     **{name: name for name in ("dev", "val", "valid", "validation", "eval")},
     "evaluation": "eval",
+    "holdout": "holdout",
     **{f"{name}set": name for name in ("train", "test", "dev", "val", "eval")},
 }
+_PLAIN_WORDS = ("audio", "data", "dataset", "files", "images", "imgs", "seg", "set", "split")
 
 Folders = tuple[str, ...]
 FileRows = tuple[str, str | None]
 
 
 def split_named_in(path: str) -> str | None:
-    """`path` is relative to the folder of the data, whose own name says nothing about its parts.
+    """`path` is relative to the folder of the data, whose own name says nothing about its parts."""
+    return (found := _split_among(path.split("/"))) and found[1]
 
-    The outermost name decides, since `train/driving_test.jpg` is a photo to train on. A name with
-    the words of two splits, such as `train_test_split`, names neither.
+
+def _split_among(names: Sequence[str]) -> tuple[int, str] | None:
+    """The place of the name that decides, and its split.
+
+    That is the outermost, since `train/driving_test.jpg` is a photo to train on. But the rows of
+    `training_data/test` are held out.
     """
-    for name in path.split("/"):
-        words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
-        found = {_SPLITS[word] for word in map(str.lower, words) if word in _SPLITS}
-        if len(found) == 1:
-            return found.pop()
-    return None
+    found = [(at, split) for at, name in enumerate(names) if (split := _split_in(name))]
+    if found and found[0][1] == TRAIN and _words(names[found[0][0]])[1:]:
+        return next((each for each in found if _is_held_out(names[each[0]])), found[0])
+    return found[0] if found else None
+
+
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+
+
+def _split_in(name: str) -> str | None:
+    """A name with the words of two splits, such as `train_test_split`, names neither."""
+    found = {_SPLITS[word] for word in _words(name) if word in _SPLITS}
+    return found.pop() if len(found) == 1 else None
+
+
+def _is_held_out(name: str) -> bool:
+    """Beyond doubt, as `val2017` and `test_set` are, and `test_tube` is not."""
+    is_plain = all(word in _SPLITS or word in _PLAIN_WORDS for word in _words(name))
+    return is_plain and _split_in(name) not in (None, TRAIN)
 
 
 def common_folder(paths: Collection[str]) -> str:
     """The deepest folder that holds all the files, with its last slash."""
-    first, last = (pick(paths).split("/")[:-1] for pick in (min, max))
-    shared = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, last, strict=False))
-    return "".join(f"{name}/" for name, _ in shared)
+    first, last = (tuple(pick(paths).split("/")[:-1]) for pick in (min, max))
+    return "".join(f"{name}/" for name in first[: common_depth([first, last])])
 
 
-def split_called(folder: str) -> str | None:
-    """For a name that says nothing else."""
-    return split_named_in(folder.lower()) if folder.isalpha() else None
+def common_depth(folders: Collection[Folders]) -> int:
+    """How many names they all start with."""
+    levels = zip(min(folders, default=()), max(folders, default=()), strict=False)
+    return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], levels)))
 
 
 def below_one_root(files: Sequence[FileInfo]) -> list[tuple[str, ...]]:
@@ -61,21 +82,27 @@ def below_one_root(files: Sequence[FileInfo]) -> list[tuple[str, ...]]:
     return [below[file.path.rpartition("/")[0]] for file in files]
 
 
+def split_of_folder(names: Folders) -> tuple[int, str] | None:
+    """For a file whose neighbours are not known. A last name such as `test_tube` is a class."""
+    found = _split_among(names)
+    is_last = found and found[0] + 1 == len(names)
+    return None if is_last and not _is_held_out(names[-1]) else found
+
+
 def splits_of_folders(folders: set[Folders]) -> dict[Folders, tuple[int, str]]:
-    """For each, how many of its names reach to that of a split, and the split. Or else for none."""
-    found = {}
-    for names in folders:
-        for depth, name in reversed(list(enumerate(names, 1))):
-            if split := split_named_in(name):
-                found[names] = depth, split
+    """For each, the place of its name for a split, and the split. Or else for none."""
+    shared = common_depth(folders)
+    below = {own: _split_among(own[shared:]) for own in folders}
+    if all(below.values()) and len({each[1] for each in below.values() if each}) > 1:
+        return {own: (shared + each[0], each[1]) for own, each in below.items() if each}
+    found = {own: each for own in folders if (each := _split_among(own))}
     if not (others := sorted(folders - found.keys())):
         return found
     # Among other classes, `train`, `bullet_train` and `test_tube` are just some more.
-    whole = {split_called(own[depth - 1]) for own, (depth, _) in found.items()} - {None}
-    if len(whole) < 2 and all(depth == len(own) for own, (depth, _) in found.items()):
+    if not (named := sorted(filter(split_of_folder, found))):
         return {}
     raise RecipeError(
-        f"folders such as {quote('/'.join(min(found)))} name splits, but the files in "
+        f"folders such as {quote('/'.join(named[0]))} name splits, but the files in "
         f"{quote('/'.join(others[0]) or '.')} are in none. List the folders that you want under "
         "path, or set split_folders: false.",
         ("path",),

@@ -5,6 +5,7 @@ import functools
 import itertools
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -18,6 +19,7 @@ from shardmill.io_connectors.arrow_columns import chunks_of, logical_types, used
 from shardmill.io_connectors.columns import ColumnSource, survey_of
 from shardmill.io_connectors.files.compression import compression_of, open_decompressed
 from shardmill.io_connectors.files.source import FilePartition, sample_files
+from shardmill.io_connectors.files.splits import split_named_in
 from shardmill.io_connectors.source import Reading, Request, Survey
 from shardmill.options import is_split_name
 from shardmill.storage import FileInfo
@@ -44,11 +46,12 @@ class Arrow(ColumnSource):
             if is_whole and (saved := _saved_files(folder)) is not None:
                 # The folder may also hold the caches of `map`, which repeat the rows.
                 parent, name = os.path.split(folder)
-                is_split = (
-                    own[0].file.folders
-                    and is_split_name(name)
-                    and storage.is_file(f"{parent}/{DICTIONARY}")
-                )
+                is_one_of_several = own[0].file.folders or self.path[1:]
+                is_split = is_one_of_several and storage.is_file(f"{parent}/{DICTIONARY}")
+                if not is_split_name(name):
+                    name = (
+                        split_named_in(name) or "split_" + re.sub(r"[^A-Za-z0-9]", "_", name)[:56]
+                    )
                 own = [
                     replace(each, note=None, split=name if is_split else None)
                     for each in own

@@ -70,9 +70,11 @@ class Delta(TableSource):
                 "http:"
             )
             with self.reporting(root):
-                table = library.DeltaTable(
-                    root, self.version, {"allow_http": "true"} if is_plain else None
-                )
+                table = library.DeltaTable(root, None, {"allow_http": "true"} if is_plain else None)
+                if self.version is not None:
+                    if self.version > (latest := table.version()):
+                        raise RecipeError(f"the table's latest version is {latest}.", ("version",))
+                    table.load_as_version(self.version)
                 snapshot = self._snapshot(table, root, base)
             yield snapshot
 

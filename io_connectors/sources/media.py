@@ -17,13 +17,18 @@ from shardmill.io_connectors.columns import conform, named_columns
 from shardmill.io_connectors.files import folder_columns
 from shardmill.io_connectors.files.archives import check_member_size
 from shardmill.io_connectors.files.source import FilePartition, FileSource, path_text
-from shardmill.io_connectors.files.splits import below_one_root, split_called, splits_of_folders
+from shardmill.io_connectors.files.splits import (
+    below_one_root,
+    common_depth,
+    split_of_folder,
+    splits_of_folders,
+)
 from shardmill.io_connectors.source import Reading, Request, Survey
 from shardmill.media import BadMedia, images, sounds
 from shardmill.storage import FileInfo
 from shardmill.threads import map_waiting
 
-_NAMES = {"file_name": pa.string(), "stem": pa.string()}
+_NAMES = dict.fromkeys(("relative_path", "file_name", "stem"), pa.string())
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,25 +59,18 @@ class MediaSource(FileSource):
         return cls.suffixes
 
     def cut(self, file: FileInfo) -> Iterator[FilePartition]:
-        split = (
-            next(filter(None, map(split_called, file.folders)), None)
-            if self.split_folders
-            else None
-        )
-        yield MediaPartition(file, file.size, class_name=_class_in(file.folders), split=split)
+        found = split_of_folder(file.folders) if self.split_folders else None
+        yield _placed(FilePartition(file, file.size), file.folders, found, 0)
 
     def partitions(self, base: str) -> list[FilePartition]:
         listed = super().partitions(base)
         folders = below_one_root([each.file for each in listed])
         splits = splits_of_folders(set(folders)) if self.split_folders and not self.split else {}
-        found: list[FilePartition] = []
-        for each, own in zip(listed, folders, strict=True):
-            depth, split = splits.get(own, (0, None))
-            name = _class_in(own[depth:])
-            found.append(
-                MediaPartition(each.file, each.size, note=each.note, split=split, class_name=name)
-            )
-        return found
+        shared = common_depth(folders)
+        return [
+            _placed(each, own, splits.get(own), shared)
+            for each, own in zip(listed, folders, strict=True)
+        ]
 
     def survey_files(self, partitions: Sequence[FilePartition], request: Request) -> Survey:
         label = pa.float64() if "label" in request.numeric - request.kept else pa.string()
@@ -110,6 +108,10 @@ class MediaSource(FileSource):
         values = {
             "path": paths,
             "label": [getattr(each, "class_name", None) for each in partitions],
+            "relative_path": [
+                "/".join(path.split("/")[-1 - len(each.file.folders) :])
+                for path, each in zip(paths, partitions, strict=True)
+            ],
             "file_name": names,
             "stem": [os.path.splitext(name)[0] for name in names],
         }
@@ -151,6 +153,20 @@ class MediaSource(FileSource):
         }, faults
 
 
+def _placed(
+    partition: FilePartition, folders: Sequence[str], split: tuple[int, str] | None, shared: int
+) -> MediaPartition:
+    """The class may lie above the split, but not among the `shared` folders of all files."""
+    own = [*folders[shared : split[0]], *folders[split[0] + 1 :]] if split else folders
+    return MediaPartition(
+        partition.file,
+        partition.size,
+        note=partition.note,
+        split=split[1] if split else None,
+        class_name=_class_in(own),
+    )
+
+
 def _bytes_of(partition: FilePartition) -> bytes:
     check_member_size(partition.file.size, partition.file.path)
     return storage.read_bytes(partition.file.path)
@@ -165,7 +181,7 @@ def _class_in(folders: Sequence[str]) -> str | None:
 class Images(MediaSource):
     """One row a file: `image` with its bytes, its `path`, and `label` with its folder's name.
 
-    A recipe may also name `width`, `height`, `file_name` and `stem`.
+    A recipe may also name `width`, `height`, `relative_path`, `file_name` and `stem`.
     """
 
     name: ClassVar[str] = "images"
@@ -185,7 +201,8 @@ class Images(MediaSource):
 class Audio(MediaSource):
     """One row a file: `audio` with its bytes, its `path`, and `label` with its folder's name.
 
-    A recipe may also name `duration` in seconds, `rate`, `channels`, `file_name` and `stem`.
+    A recipe may also name `duration` in seconds, `rate`, `channels`, `relative_path`,
+    `file_name` and `stem`.
     """
 
     name: ClassVar[str] = "audio"

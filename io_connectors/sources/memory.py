@@ -85,6 +85,7 @@ def _held(value: object) -> Held:
         advice = " Give the function itself, since an iterator ends after one build." * isinstance(
             value, Iterator
         )
+        advice += " A dict has a frame for each split." * isinstance(value, Mapping)
         raise ValueError(
             "expected a data frame, an Arrow table, a datasets.Dataset, a list of dicts or a "
             f"function that yields dicts, but found a {type(value).__name__}.{advice}"
@@ -193,6 +194,8 @@ def _tables_of(data: Any) -> Iterator[_Table]:
     if pandas and isinstance(data, pandas.DataFrame | pandas.Series):
         yield _of_pandas(pandas.DataFrame(data))
     elif hasattr(data, "with_format"):
+        if getattr(data, "format", {}).get("type") == "custom":
+            raise DataError("the data has a with_transform, which Arrow would bypass. Use its map.")
         rows = data.with_format("arrow")
         # After a shuffle or a filter the rows would be gathered, and they may not fit into memory.
         is_plain = getattr(data, "_indices", True) is None

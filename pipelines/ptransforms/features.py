@@ -117,7 +117,7 @@ class Apply(beam.PTransform):
 
 
 def _apply(batch: pa.RecordBatch, transform: Any, rejects: bool) -> Iterator[Any]:
-    processor = Processor.serving(transform)
+    processor = Processor.serving(transform, transform.output_schema.names)
     transform.check_columns(batch.schema, processor.schema)
     for done in processor.process(Chunk.of(batch)):
         for reject in done.rejects:

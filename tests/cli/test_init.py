@@ -169,8 +169,8 @@ def test_many_shards_of_a_split_get_a_glob_that_keeps_the_folders_columns(cli):
 
 
 def test_names_that_hold_nothing_out_make_no_splits(cli):
-    write({"test/a.jsonl": ids([1]), "photos/cat.jpg": b"\0", "photos/dog.jpg": b"\0"})
-    write({"photos/driving_test.jpg": b"\0"})
+    write({"test/a.jsonl": ids([1]), "photos/cat.dcm": b"\0", "photos/dog.dcm": b"\0"})
+    write({"photos/driving_test.dcm": b"\0"})
     assert init_and_build(cli, "test")[0].splits == {"train": 1}
     assert init_and_build(cli, "photos")[0].splits == {"train": 3}
 
@@ -223,13 +223,11 @@ def test_a_txt_file_goes_by_its_content(text, source, cli):
 
 
 def test_a_format_that_no_source_reads_is_named(cli):
-    write({"a.avro": b"Obj\x01\x04\x14avro.codec", "part-0": b"ORC\x11\0"})
+    write({"part-0": b"ORC\x11\0"})
     with zipfile.ZipFile("d.xlsx", "w") as workbook:
         workbook.writestr("xl/workbook.xml", "<workbook/>")
-    for name, what in {"a.avro": "Avro", "part-0": "ORC", "d.xlsx": "Excel"}.items():
-        done = cli("init", name)
-        assert done.code == 2
-        assert f"{name} is an {what}" in done.err
+    done = cli("init", "part-0")
+    assert (done.code, "part-0 is an ORC" in done.err) == (2, True)
     write({"d/big.xlsx": Path("d.xlsx").read_bytes(), "d/README.md": "x" * 99, "d/a.csv": "a\n1"})
     assert init_and_build(cli, "d")[0].rows_written == 1
 

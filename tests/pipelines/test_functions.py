@@ -156,7 +156,8 @@ def test_an_edited_recipe_replaces_only_what_can_be_built_again(folder):
     with pytest.raises(shardmill.UsageError, match="a fit would drop its rows"):
         shardmill.fit(of_files("*.csv"))
     Path("a.csv").unlink()
-    with pytest.raises(shardmill.UsageError, match="files that it was made from are gone"):
+    Path("c.csv").write_text("text\nc\n")
+    with pytest.raises(shardmill.UsageError, match="made from have changed or are gone"):
         shardmill.build(of_files("*.csv"))
     shardmill.reshard("out", "copy", shards=1)
     with pytest.raises(shardmill.UsageError, match="no recipe could make it again"):
@@ -166,6 +167,7 @@ def test_an_edited_recipe_replaces_only_what_can_be_built_again(folder):
 
 MORE = pd.concat([FRAME, pd.DataFrame({"text": ["c c c d"], "x": [3.1]})])
 WORDS, KEPT = ["words", "vocabulary"], ["words", {"vocabulary": {"keep_ids": True}}]
+TARGET, FILLED = [{"target_mean": {"target": "x"}}], [{"fill_missing": {"with": "mean"}}]
 
 
 @pytest.mark.parametrize(
@@ -195,6 +197,19 @@ WORDS, KEPT = ["words", "vocabulary"], ["words", {"vocabulary": {"keep_ids": Tru
         ("x", ["z_score"], ["z_score"], FRAME.replace(6.0, 60.0), "No", {}),
         ("x", ["bucketize"], ["bucketize"], MORE, "No", {}),
         ("x", [{"z_score": {"by": "text"}}], [{"z_score": {"by": "text"}}], MORE, "No", {}),
+        ("text", WORDS, ["words", {"vocabulary": {"min_count": 3}}], FRAME, "No", {"y": 0}),
+        (
+            "text",
+            ["frequency"],
+            ["frequency"],
+            pd.concat([FRAME] * 2),
+            "Yes: a model trained on a can use out.",
+            {},
+        ),
+        ("text", ["frequency"], ["frequency"], FRAME.replace("b a", "b"), "No", {}),
+        ("text", TARGET, TARGET, FRAME.assign(x=[6.0, 2.0, 1.0]), "No", {}),
+        ("x", FILLED, FILLED, FRAME.replace(6.0, 6.1), "Yes", {}),
+        ("x", FILLED, FILLED, FRAME.replace(6.0, 600.0), "No", {}),
         ("x", [], [], FRAME.astype({"x": int}), "No", {}),
     ],
 )
@@ -204,11 +219,76 @@ def test_diff_says_first_whether_the_model_can_go_on(
     for path in ("a", "out"):
         shardmill.build(recipe(*before, column=column, path=path))
     result = shardmill.build(recipe(*after, column=column, frame=frame))
-    assert result.ids_changed == {name: count for name, count in ids.items() if count}
+    reused = {"y": 1} if "d b a" in list(frame.text) else {}
+    assert result.ids_changed == {name: count for name, count in ids.items() if count} | reused
     done, found = cli("diff", "a", "out"), json.loads(cli("diff", "a", "out", "--json").out)
     assert (done.code, found["ids_changed"], found["rows"]) == (0, ids, {"train": [3, len(frame)]})
     assert done.out.startswith(verdict + ":" * (len(verdict) < 8))
     assert found["compatible"] == verdict.startswith("Yes")
+
+
+@pytest.mark.parametrize(
+    ("double", "columns", "compatible"),
+    [
+        ("x * 2", {"y": "sum(d)", "z": "max(x)"}, True),
+        ("x * 2", {"y": "max(d)"}, False),
+        ("x * 3", {"y": "sum(d)"}, False),
+    ],
+)
+def test_diff_sees_how_a_group_makes_a_feature(folder, double, columns, compatible):
+    for path, sql, own in (("a", "x * 2", {"y": "sum(d)"}), ("b", double, columns)):
+        rows = [{"derive": {"d": sql}}, {"group": {"by": "text", "columns": own}}]
+        shardmill.build(recipe(path=path, column="y") | {"rows": rows})
+    assert shardmill.diff(shardmill.open("a"), "b").compatible == compatible
+
+
+def test_an_edit_drops_neither_kept_ids_nor_a_joined_file_that_is_gone(folder):
+    shardmill.build(recipe(*KEPT))
+    with pytest.raises(shardmill.UsageError, match="keep_ids has kept for y"):
+        shardmill.build(recipe(*WORDS))
+    Path("j.csv").write_text("text,more\nb,1\n")
+    rows = [{"join": {"source": {"csv": {"path": "j.csv"}}, "by": "text"}}]
+    shardmill.build(recipe(column="more", path="joined") | {"rows": rows})
+    Path("j.csv").unlink()
+    with pytest.raises(shardmill.UsageError, match="joined with, is gone"):
+        shardmill.build(recipe(path="joined"))
+
+
+SCRIPT = """
+import sys, pandas as pd, shardmill
+import settings
+K, chain = int(sys.argv[1]), []
+for _ in range(5000):
+    chain = [chain]
+def read(module): return module.K
+def late(xs):
+    import other
+    return [other.K for _ in xs]
+def spelt(xs): return pd.DataFrame({"x": xs}).eval("x * @K")
+def handed(xs): return [read(settings) for _ in xs]
+def marked(xs): return [marked.k for _ in xs]
+def deep(xs): return [len(chain) * K for _ in xs]
+marked.k = K
+for each in (late, spelt, handed, marked, deep):
+    recipe = {"sources": [[{"x": 1}]], "features": {"x": {"ops": [each]}}}
+    shardmill.build(recipe | {"output": {"path": each.__name__}})
+    print(shardmill.open(each.__name__)[0]["x"])
+def deep(xs): return xs
+try:
+    shardmill.preview(recipe)
+except shardmill.RecipeError as error:
+    print(error)
+"""
+
+
+def test_what_a_function_reaches_indirectly_counts_too(folder):
+    for value in ("2", "30"):
+        for name in ("settings", "other"):
+            Path(f"{name}.py").write_text(f"K = {value}")
+        *found, last = subprocess.check_output(
+            [sys.executable, "-c", SCRIPT, value], text=True
+        ).splitlines()
+        assert (found, "deep has been defined anew" in last) == ([value] * 5, True)
 
 
 def test_diff_sees_a_changed_expression_and_missing_features(folder):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import shardmill
-from shardmill import DataError, RecipeError, UsageError
+from shardmill import DataError, RecipeError
 from tests.pipelines.small import build, column, numbers, recipe
 
 pytestmark = pytest.mark.usefixtures("folder")
@@ -32,11 +32,9 @@ def test_a_missing_shard_is_written_again():
     assert column("n") == [0, 1, 2]
 
 
-def test_a_different_recipe_needs_overwrite():
+def test_an_edited_recipe_replaces_its_output():
     build(numbers(3))
-    with pytest.raises(UsageError, match=r"differs in columns.*--overwrite"):
-        build(numbers(3), columns={"n": "string"})
-    build(numbers(3), columns={"n": "string"}, overwrite=True)
+    assert build(numbers(3), columns={"n": "string"}).edited == ["columns"]
     assert column("n") == ["0", "1", "2"]
 
 

@@ -1,5 +1,6 @@
 """Ops that put a number which train has shown in the place of a category."""
 
+import abc
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -33,6 +34,10 @@ class Encoding(CategoryOp):
     def arguments(self, given: Given) -> tuple[str, ...]:
         return ()
 
+    @abc.abstractmethod
+    def encoded(self, statistics: Statistics) -> Array:
+        """What serving gives for an unseen value, and then for each token."""
+
     def rows_of(self, column: Column, context: Context, fallback: str) -> Tensor:
         """Each value's row among the tokens, counted from 1, and 0 for null and unseen ones."""
         positions = context.token_positions(column)
@@ -53,8 +58,11 @@ class Frequency(Encoding):
             {"rows": total_count(summary)}, token_table(commonest(summary, None), given)
         )
 
+    def encoded(self, statistics: Statistics) -> Array:
+        return np.append(0, statistics["count"]) / statistics["rows"]
+
     def apply(self, column: Column, context: Context) -> Column:
-        shares = np.append(0, context.statistics["count"]) / context.statistics["rows"]
+        shares = self.encoded(context.statistics)
         return column.holding(tf.gather(shares, self.rows_of(column, context, "0")))
 
 
@@ -105,6 +113,10 @@ class TargetMean(Encoding):
         by_fold = pack_tensors(pa.array(encoded.ravel()), len(seen), (self.folds + 1,))
         table = token_table(seen, given).append_column("by_fold", by_fold)
         return Statistics({"mean": means[-1], "mean_by_fold": means.tolist()}, table)
+
+    def encoded(self, statistics: Statistics) -> Array:
+        by_fold = np.reshape(statistics["by_fold"].flatten(), (-1, self.folds + 1))
+        return np.append(statistics["mean"], by_fold[:, -1])
 
     def apply(self, column: Column, context: Context) -> Column:
         statistics, (fold,) = context.statistics, context.others

@@ -36,6 +36,7 @@ class DecodeImage(MediaOp):
     """Turns a file's bytes into `uint8[height, width, channels]`, upright by its EXIF tag."""
 
     name = "decode_image"
+    decodes = True
 
     channels: Literal[1, 3] = 3
     """Grey, or red, green and blue."""

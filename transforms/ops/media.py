@@ -28,6 +28,8 @@ class MediaOp(ArrowOp):
 
     in_graph_alternative = "Export the model alone, and give it what the transform makes."
 
+    decodes: ClassVar[bool] = False
+
     note: ClassVar[str | None] = None
     """What it counts, for the rows that `is_noted` chooses."""
 

@@ -184,6 +184,8 @@ class Python(ArrowOp):
             if isinstance(error, _BROKEN_CODE) and not isinstance(error, UnboundLocalError):
                 raise DataError(f"{self.title} raised {raised}. Mend the function.") from None
             advice = "Mend the function, or filter out such rows"
+            if isinstance(error, AttributeError | TypeError) and "'list'" in str(error):
+                advice = "It gets a list of many rows' values. Return a result for each"
             raise _BadBatch(f"makes {self.title} raise {raised}\n{advice}") from None
         found = self._as_array(returned, kind)
         if len(found) != rows:

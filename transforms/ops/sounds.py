@@ -25,6 +25,7 @@ class DecodeAudio(MediaOp):
     """Turns a file's bytes into float32 within ±1: the mean of the channels, at one rate."""
 
     name = "decode_audio"
+    decodes = True
 
     rate: Rate = _SPEECH_RATE
     """Samples a second. What is too high for it is filtered out."""

@@ -15,7 +15,7 @@ from shardmill.arrow.hashing import hash_rows, unit_interval
 from shardmill.arrow.types import is_number, is_text, type_name
 from shardmill.chunks import Fault
 from shardmill.errors import DataError, RecipeError, quote, under
-from shardmill.io_connectors.source import TRAIN as TRAIN
+from shardmill.io_connectors.source import TRAIN
 from shardmill.options import OneOrMore, Options, PlainValue, SplitName, is_split_name
 from shardmill.transforms.rows.steps import Seed
 from shardmill.transforms.values import as_scalar

@@ -45,8 +45,7 @@ class _Table:
         for name in used_names(self.uncomputed, request.columns):
             raise DataError(
                 f"{self.place}: column {quote(name)} has formulas whose results were not "
-                "saved. Open "
-                "the workbook in a spreadsheet, and save it again."
+                "saved. Open the workbook in a spreadsheet, and save it again."
             )
         types = logical_types(self.batch.schema, self.place, request)
         types |= {
@@ -146,6 +145,8 @@ class Excel(ColumnSource):
         footer = [n for n in filled if n >= first][-self.skip_footer :] if self.skip_footer else []
         end = sheet.footer_start(first) if self.skip_footer is None else [*footer, len(rows)][0]
         numbers = [n for n in filled if first <= n < end]
+        if has_header and self.header is None:
+            sheet.refuse_second_header(numbers)
         for (upper, left), (lower, right) in (each for each in merged if first <= each[0][0] < end):
             for number in range(upper, min(lower + 1, end)):
                 rows[number][left : right + 1] = [rows[upper][left]] * len(

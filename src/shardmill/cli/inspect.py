@@ -14,8 +14,8 @@ from shardmill.dataset.folder import DatasetFolder
 from shardmill.dataset.manifest import Manifest
 from shardmill.dataset.reader import open_split
 from shardmill.display import brief, notes_table, table
+from shardmill.io_connectors.source import TRAIN
 from shardmill.pipelines.plan import variant_of
-from shardmill.transforms.rows.split import TRAIN
 from shardmill.transforms.transform import FittedTransform
 from shardmill.units import count_of, format_size
 
@@ -53,7 +53,7 @@ def _features(
                 "type": type_name(transform.served_schema.field(name).type),
                 "steps": describe_chain(chain),
                 "statistics": {step.op.name: transform.known[step.key].values for step in fitted},
-            }
+            } | ({} if chain.is_stored else {"store": False})
     return features
 
 
@@ -107,4 +107,5 @@ def _feature_line(name: str, feature: Mapping[str, Any]) -> list[str]:
         for key, value in values.items()
         if isinstance(value, int | float) and key not in ("count", "first_id")
     ]
+    facts += ["not stored"] * ("store" in feature)
     return [name, feature["type"], feature.get("steps", ""), ", ".join(facts)]

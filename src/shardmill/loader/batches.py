@@ -45,7 +45,11 @@ class Batches:
         steps = [f"map({function_name(function)})" for function in reader.functions]
         if reader.world_size > 1:
             steps.insert(0, f"shard(rank={reader.rank}, world_size={reader.world_size})")
-        length = "" if reader.node.length is None else f", {reader.node.length:,} batches"
+        length = (
+            ""
+            if reader.node.length is None
+            else f", {reader.node.length:,} batch{'es' * (reader.node.length != 1)}"
+        )
         return f"{'.'.join([reader.node.chain(), *steps])}{places_of(reader.node)}{length}"
 
     def __repr__(self) -> str:

@@ -182,6 +182,8 @@ def _upright(pixels: Array, orientation: int) -> Array:
 
 def _with_eight_bits(image: Any) -> Any:
     """Pillow takes the high byte of 16-bit colours, but would cut 16-bit grey off at 255."""
+    if image.mode == "LAB":
+        raise BadMedia("has Lab colours\nSave it as RGB")
     if not (image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")):
         if image.mode in ("I", "F"):
             raise BadMedia(

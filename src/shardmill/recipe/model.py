@@ -16,7 +16,7 @@ from pydantic import (
 
 from shardmill.errors import KeyPath, RecipeError, TextExpected, list_names, quote
 from shardmill.io_connectors.output import Output
-from shardmill.io_connectors.source import SOURCES, Source, UnversionedSource
+from shardmill.io_connectors.source import SOURCES, TRAIN, Source, UnversionedSource
 from shardmill.io_connectors.unbounded_source import UnboundedSource
 from shardmill.options import OneOrMore, Options, Plugin, SplitName, TypeName
 from shardmill.recipe.document import Document, apply_overrides
@@ -24,7 +24,7 @@ from shardmill.recipe.variants import Variant
 from shardmill.transforms.feature import Features
 from shardmill.transforms.preprocessing_fn import PreprocessingFn
 from shardmill.transforms.rows.sourced import SourcedStep, entries_of
-from shardmill.transforms.rows.split import TRAIN, Split
+from shardmill.transforms.rows.split import Split
 from shardmill.transforms.rows.steps import RowSteps
 
 _AS_ENTRY = PlainSerializer(Plugin.as_entry)
@@ -98,12 +98,18 @@ class StatisticsOptions(Options):
     """A folder for the summaries of partitions. By default it is beside the output."""
 
 
+def _listed(sources: object) -> object:
+    """A frame would pass for a list of its columns' names."""
+    return [sources] if hasattr(sources, "shape") else sources
+
+
 class Recipe(Options):
     """Names the sources, the features to make of them and the place to write those."""
 
     sources: Annotated[
         tuple[Annotated[Source[Any], PlainValidator(SOURCES.parse), _AS_ENTRY], ...],
         Field(min_length=1),
+        BeforeValidator(_listed),
     ]
     """Read one after another. Columns are matched by name."""
     columns: dict[str, TypeName] = Field({})

@@ -1,22 +1,27 @@
 """Compares two builds, and says whether a model that was trained on one can use the other."""
 
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 import numpy as np
+import pyarrow.compute as pc
 
 from shardmill.arrow.types import type_name
 from shardmill.dataset.folder import DatasetFolder
 from shardmill.dataset.manifest import Contents
 from shardmill.display import html_table, table
 from shardmill.errors import list_names, printable
+from shardmill.loader.dataset import Dataset
 from shardmill.pipelines.plan import variant_of
 from shardmill.serving.transform import Transform
 from shardmill.transforms.changes import IdChanges, id_changes, numbering_step
 from shardmill.transforms.feature import Step
-from shardmill.transforms.op import Statistics
+from shardmill.transforms.op import TOKEN, Statistics
+from shardmill.transforms.ops.encodings import Encoding
+from shardmill.transforms.ops.python import Python
 from shardmill.transforms.ops.scale import Scaling
 from shardmill.transforms.transform import FittedTransform
 from shardmill.units import count_of
@@ -25,6 +30,7 @@ SLIGHT = 0.1
 """Of a scaler's unit, or of the usual width of a bucket."""
 
 Effect = Literal["breaks", "widens", "shifts", "none"]
+Build = str | os.PathLike[str] | Dataset | Transform
 _NOT_APPLIED = ("count", "coverage", "rows", "keys", "folder", "origin")
 
 
@@ -100,11 +106,9 @@ class _Build:
     shards: tuple[str, ...] = ()
 
     @classmethod
-    def of(
-        cls, where: str | os.PathLike[str] | Transform, variant: str | None, name: str
-    ) -> "_Build":
-        if isinstance(where, Transform):
-            return cls(name, where.fitted)
+    def of(cls, where: Build, variant: str | None, name: str) -> "_Build":
+        if isinstance(where, Dataset | Transform):
+            return cls(name, (where.transform if isinstance(where, Dataset) else where).fitted)
         manifest = (folder := DatasetFolder.at(where)).manifest()
         fit = variant_of(manifest.transform, variant)
         shards = tuple(
@@ -125,15 +129,16 @@ class _Build:
 
 
 def diff(
-    a: str | os.PathLike[str] | Transform,
-    b: str | os.PathLike[str] | Transform,
+    a: Build,
+    b: Build,
     *,
     variant: str | None = None,
 ) -> Diff:
     """Compares the rows, schema, statistics and ids. It reads no shard and runs no code.
 
     Args:
-      a: The dataset that a model was trained on, its saved transform, or a `Transform`.
+      a: The dataset that a model was trained on, or its saved transform. Of an open
+        `Dataset`, only the transform counts.
       b: The same for a later build.
       variant: Compares this variant of both.
     """
@@ -166,15 +171,14 @@ def _of_feature(
     name: str, old: FittedTransform | None, new: FittedTransform | None, ids: IdChanges | None
 ) -> Iterator[Change]:
     steps = [each.chains[name].steps if each else () for each in (old, new)]
-    if ids and any(ids):
+    if ids and (ids.changed or ids.added or ids.removed):
         moved = (
             f"{count_of(ids.changed, 'token')} with another id, {ids.added:,} new, "
             f"{ids.removed:,} gone"
         )
         reused = f", {count_of(ids.reused, 'id')} given to a new token" * bool(ids.reused)
-        effect: Effect = (
-            "breaks" if ids.changed or ids.reused else "widens" if ids.added else "shifts"
-        )
+        is_broken = ids.changed or ids.reused or ids.removed > SLIGHT * ids.earlier
+        effect: Effect = "breaks" if is_broken else "widens" if ids.added else "shifts"
         yield Change(name, "ids", effect, moved + reused)
     before, after = ([_op(step) for step in own] for own in steps)
     if before != after:
@@ -202,6 +206,8 @@ def _op(step: Step) -> str:
         if step.op.name in ("vocabulary", "label")
         else ()
     )
+    if isinstance(step.op, Python) and step.op.is_inline:
+        return f"{step.op.title} (version {step.op.function[-6:]})"
     options = ", ".join(
         f"{key}: {value}" for key, value in step.op.options().items() if key not in ignored
     )
@@ -211,6 +217,8 @@ def _op(step: Step) -> str:
 def _made_of(transform: FittedTransform, name: str) -> str:
     derivations = transform.archive.description.derivations
     described = derivations.described if derivations else {}
+    for column, checksum in derivations.definitions.items() if derivations else ():
+        described[column] += f" (version {checksum[:6]})"
     columns = list(transform.chains[name].columns)
     # An expression may use other derived columns.
     for column in columns:
@@ -223,6 +231,11 @@ def _made_of(transform: FittedTransform, name: str) -> str:
 
 
 def _of_statistics(name: str, step: Step, a: Statistics, b: Statistics) -> Iterator[Change]:
+    if isinstance(step.op, Encoding):
+        if shift := _encoding_shift(step.op, a, b):
+            message = f"{step.op.name}: values have moved by {shift:.2g} of their deviation"
+            yield Change(name, "statistics", "shifts" if shift <= SLIGHT else "breaks", message)
+        return
     op, keys = step.op, [key for key in _keys(a) if key in _keys(b) and key not in _NOT_APPLIED]
     differing = [key for key in keys if _plain(a[key]) != _plain(b[key])]
     if not differing:
@@ -240,7 +253,8 @@ def _of_statistics(name: str, step: Step, a: Statistics, b: Statistics) -> Itera
         shift = _boundary_shift(_plain(a["boundaries"]), _plain(b["boundaries"]))
     else:
         # What is not fitted on the data is code or a model's file, and any change to that counts.
-        shift = 0 if step.needs_a_pass and step.op.name != "wordpiece" else np.inf
+        shifts = (_relative_shift(_plain(a[key]), _plain(b[key])) for key in differing)
+        shift = max(shifts) if step.needs_a_pass else np.inf
     yield Change(name, "statistics", "shifts" if shift <= SLIGHT else "breaks", message)
 
 
@@ -272,6 +286,25 @@ def _shift(op: Scaling, a: Statistics, b: Statistics) -> float:
     moved = np.maximum(np.abs(new_origin / 2 - origin / 2), np.abs(new_half - half))
     with np.errstate(divide="ignore", invalid="ignore"):
         return float(np.where(moved > 0, moved / half, 0).max())
+
+
+def _encoding_shift(op: Encoding, a: Statistics, b: Statistics) -> float:
+    """Over the earlier rows, so that rare tokens count for little."""
+    if not (counts := a["count"].to_numpy()).any():
+        return np.inf
+    places = pc.index_in(a[TOKEN], b[TOKEN].cast(a[TOKEN].type)).fill_null(-1).to_numpy() + 1
+    old, new = op.encoded(a)[1:], op.encoded(b)[places]
+    moved = np.average((new - old) ** 2, weights=counts)
+    spread = np.cov(old, fweights=counts, ddof=0) or old[0] ** 2
+    return math.sqrt(moved / spread) if spread else np.inf if moved else 0
+
+
+def _relative_shift(old: Any, new: Any) -> float:
+    """For a statistic that has no unit of its own."""
+    a, b = (np.ravel(np.array(each, object)) for each in (old, new))
+    if len(a) != len(b) or not all(isinstance(each, int | float) for each in (*a, *b)):
+        return np.inf
+    return float(np.abs(b - a).max() / max(np.abs(a).max(), 1e-300))
 
 
 def _boundary_shift(old: list[Any], new: list[Any]) -> float:

@@ -129,7 +129,11 @@ def report(
       allow_code: Lets it run the Python functions that the recipe named.
     """
     own = None if recipe is None else Recipe.of(recipe)
-    return Report(gather(os.fspath(path), os.fspath(against) if against else None, allow_code, own))
+    return Report(
+        gather(
+            DatasetFolder.at(path).root, against and DatasetFolder.at(against).root, allow_code, own
+        )
+    )
 
 
 def gather(

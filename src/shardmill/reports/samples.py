@@ -22,7 +22,7 @@ from shardmill.dataset.reader import StoredSplit, sink_of
 from shardmill.errors import ShardmillError
 from shardmill.io_connectors.files.source import FileSource
 from shardmill.io_connectors.scan import Task, TypesWidened, make_tasks
-from shardmill.io_connectors.source import SOURCES, Source
+from shardmill.io_connectors.source import SOURCES, TRAIN, Source
 from shardmill.pipelines.inputs import Inputs
 from shardmill.pipelines.plan import Plan
 from shardmill.pipelines.sample import SourceSample, thinned
@@ -35,7 +35,6 @@ from shardmill.transforms.feature import Step
 from shardmill.transforms.op import FOLD, ArrowOp
 from shardmill.transforms.rows.join import Join
 from shardmill.transforms.rows.sourced import SourcedStep
-from shardmill.transforms.rows.split import TRAIN
 from shardmill.transforms.rows.steps import ROW_STEPS, RowStep
 from shardmill.transforms.transform import Applied, FittedTransform
 from shardmill.transforms.variants import Finisher

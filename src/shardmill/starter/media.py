@@ -55,6 +55,7 @@ def join_for(files: Sequence[FileInfo]) -> dict[str, Any] | None:
         "file_name": {os.path.basename(f.path) for f in files},
     }
     names["stem"] = {os.path.splitext(name)[0] for name in names["file_name"]}
+    names["relative_path"] = {"/".join((*f.folders, os.path.basename(f.path))) for f in files}
     root = common_folder([file.path for file in files])
     for path in _tables_in(root) + _tables_in(os.path.dirname(root[:-1]) + "/"):
         source = {_TABLES[os.path.splitext(path)[1].lower()]: {"path": path}}

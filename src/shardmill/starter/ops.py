@@ -82,7 +82,7 @@ def suggest(name: str, column: pa.Array, rows: SampledRows) -> Suggestion:
             return Suggestion([], f"{about}; looks like the label")
         counts = pc.value_counts(fitted).field("counts").to_numpy()
         is_known = rows.is_everything and not column.null_count and len(counts) == distinct
-        if is_known and counts.min() >= 2 * rows.fewest_values - 1:
+        if is_known and len(counts) and counts.min() >= 2 * rows.fewest_values - 1:
             return Suggestion(["label"], about)
     if is_text(kind):
         return _for_text(fitted, about, rows.fewest_values)

@@ -22,7 +22,7 @@ from shardmill.io_connectors.files.lines import LineSource
 from shardmill.io_connectors.files.source import FileSource, listing_notes
 from shardmill.io_connectors.files.splits import split_named_in
 from shardmill.io_connectors.files.tables import TableSource
-from shardmill.io_connectors.source import SOURCES, OptionNeeded
+from shardmill.io_connectors.source import SOURCES, TRAIN, OptionNeeded
 from shardmill.io_connectors.sources.csv.inference import AmbiguousColumn
 from shardmill.io_connectors.sources.json.sparse import KeysAreData
 from shardmill.io_connectors.sources.media import MediaSource
@@ -42,7 +42,6 @@ from shardmill.starter.sources import (
     ways_to_name,
 )
 from shardmill.storage import FileInfo
-from shardmill.transforms.rows.split import TRAIN
 from shardmill.units import count_of
 
 _SAMPLE_BYTES = 64 << 20

@@ -22,7 +22,7 @@ from shardmill.io_connectors.files.lines import (
 from shardmill.io_connectors.files.source import FilePartition, sample_files
 from shardmill.io_connectors.files.splits import common_folder, split_named_in
 from shardmill.io_connectors.formats.tfrecord.framing import HEADER_BYTES, headers_for
-from shardmill.io_connectors.source import SOURCES
+from shardmill.io_connectors.source import SOURCES, TRAIN
 from shardmill.io_connectors.sources.archive import folders_in
 from shardmill.io_connectors.sources.arrow import STATE
 from shardmill.io_connectors.sources.json.documents import arrays_of_records
@@ -35,7 +35,6 @@ from shardmill.io_connectors.sources.sql.selection import (
     tables_in,
 )
 from shardmill.storage import FileInfo
-from shardmill.transforms.rows.split import TRAIN
 
 _SIGNATURES = {
     rb"PAR1": "parquet",

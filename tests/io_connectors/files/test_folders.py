@@ -162,7 +162,8 @@ def test_a_tables_files_are_not_read_as_plain_parquet(log, name, path, cli):
     write({f"lake/t/{log}": "{}", "lake/t/data/k=1/a.parquet": {"id": [1]}})
     with pytest.raises(RecipeError, match=f"lake/t is {name} table"):
         build("parquet", path)
-    assert f"lake/t is {name} table" in cli("init", path).err
+    # For the table's own folder it chooses that source, which finds no log in "{}".
+    assert f"{name.split()[1].lower()} " in cli("init", path).err.lower()
 
 
 def test_one_file_of_a_table_can_be_named():

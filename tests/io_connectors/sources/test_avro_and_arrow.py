@@ -163,3 +163,12 @@ def test_any_source_of_files_can_add_their_paths(folder, name, text):
     }
     with pytest.raises(shardmill.RecipeError, match="of its own"):
         build(name, source | {"path_column": "text"})
+
+
+@pytest.mark.parametrize("path", ["saved", ["saved/train.clean", "saved/test.clean"]])
+def test_a_saved_split_with_an_unusual_name_is_held_out(folder, path):
+    import datasets
+
+    part = datasets.Dataset.from_dict({"n": [1]})
+    datasets.DatasetDict({"train.clean": part, "test.clean": part}).save_to_disk("saved")
+    assert build("arrow", path) == {"train": [{"n": 1}], "test": [{"n": 1}]}

@@ -9,15 +9,19 @@ import tarfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import fastavro
 import numpy as np
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from shardmill.errors import DataError, RecipeError
 from shardmill.io_connectors.files.source import FileSource
+from shardmill.io_connectors.files.tables import TableSource
 from shardmill.io_connectors.formats.tfrecord.framing import frame
 from shardmill.io_connectors.source import SOURCES, Request
+from shardmill.io_connectors.sources.media import MediaSource
 from tests.io_connectors.sources.damage import COMPRESSORS
 from tests.io_connectors.sources.reading import read
 
@@ -60,6 +64,27 @@ def tar(values):
     return buffer.getvalue()
 
 
+def arrow(values):
+    table, buffer = pa.table({"n": values}), io.BytesIO()
+    with pa.ipc.new_file(buffer, table.schema) as writer:
+        writer.write_table(table, 50)
+    return buffer.getvalue()
+
+
+def avro(values):
+    schema = {"type": "record", "name": "Row", "fields": [{"name": "n", "type": "long"}]}
+    fastavro.writer(buffer := io.BytesIO(), schema, [{"n": n} for n in values], sync_interval=20)
+    return buffer.getvalue()
+
+
+def excel(values):
+    book = openpyxl.Workbook()
+    for value in ("n", *values):
+        book.active.append([value])
+    book.save(buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
 @dataclass
 class Case:
     encode: Callable[[list[int]], bytes]
@@ -73,6 +98,9 @@ class Case:
 
 CASES = {
     "archive": Case(tar),
+    "arrow": Case(arrow, compressible=False),
+    "avro": Case(avro, compressible=False),
+    "excel": Case(excel, compressible=False, cuts=False),
     "csv": Case(lambda values: b"n,word\n" + lines("%d,a", values)),
     "files": Case(lambda values: b"%d" % values[0], "bytes", {}, 1, False, False),
     "json": Case(lambda values: json.dumps([{"n": n} for n in values]).encode(), cuts=False),
@@ -83,7 +111,12 @@ CASES = {
     "tfrecord": Case(tfrecord),
 }
 COMPRESSIBLE = [name for name, case in CASES.items() if case.compressible]
-OF_FILES = [name for name, kind in SOURCES.built_in.items() if issubclass(kind, FileSource)]
+# A photo holds no number, and a table is no folder of like files. Their own tests cover them.
+OF_FILES = [
+    name
+    for name, kind in SOURCES.built_in.items()
+    if issubclass(kind, FileSource) and not issubclass(kind, MediaSource | TableSource)
+]
 every_source = pytest.mark.parametrize("name", OF_FILES)
 
 

@@ -60,7 +60,18 @@ def test_the_clean_result(folder, layout):
 @pytest.mark.parametrize(
     ("rows", "expected"),
     [
-        ([["Title"], [], ["word"], ["a"], ["b"]], [{"word": "a"}, {"word": "b"}]),
+        ([["k:", "v:"], ["a", "b"]], [{"k:": "a", "v:": "b"}]),
+        (
+            [["k", "v"], ["a", "b", None, "x", "y"], ["c", "d"]],
+            [
+                {"k": "a", "v": "b", "column_3": "x", "column_4": "y"},
+                {"k": "c", "v": "d", "column_3": None, "column_4": None},
+            ],
+        ),
+        (
+            [["By", "Jo"], ["For", "Al"], [], ["k", "v", "w"], ["a", "b", "c"]],
+            [{"k": "a", "v": "b", "w": "c"}],
+        ),
         ([["Title"], ["k", "v"], ["a", "b"]], [{"k": "a", "v": "b"}]),
         ([["k", None, "v"], ["a", "b", "c"]], [{"k": "a", "column_2": "b", "v": "c"}]),
         ([["k", 2023, 2024], ["a", 1, 2]], [{"k": "a", "2023": 1, "2024": 2}]),
@@ -74,6 +85,13 @@ def test_the_clean_result(folder, layout):
 def test_narrow_tables(folder, rows, expected):
     write(rows)
     assert build() == expected
+
+
+def test_one_column_does_not_tell_a_title_from_its_header(folder):
+    write([["Title"], [], ["word"], ["a"]])
+    with pytest.raises(shardmill.DataError, match="skip_rows: 2 if it is a title"):
+        build()
+    assert build({"skip_rows": 2}) == [{"word": "a"}]
 
 
 def test_a_frame_that_pandas_saved_with_its_index(folder):
@@ -104,6 +122,9 @@ def test_several_sheets_need_a_choice_which_init_suggests(folder, cli):
     [
         (BODY, "row 1 has 3.* looks like data", {"names": HEADER}),
         ([HEADER, *BODY, ["Total", 9.5]], "row 6 starts with .Total.", {"skip_footer": 1}),
+        ([HEADER, *BODY, ["Total", 9.5], ["By Jo"]], "row 6 starts with", {"skip_footer": 2}),
+        ([HEADER, [None, "EUR"], *BODY], 'row 2 has "EUR"', {"skip_rows": 2, "names": HEADER}),
+        ([["Sales", "by", "day", "in", "May"], HEADER, *BODY], "row 2 has", {"skip_rows": 1}),
     ],
 )
 def test_what_is_ambiguous_names_its_option(folder, rows, message, options):

@@ -5,11 +5,17 @@ import json
 import re
 from pathlib import Path
 
+import apache_beam as beam
 import numpy as np
 import pytest
+from apache_beam.testing.test_pipeline import TestPipeline as Pipeline
+from apache_beam.testing.util import assert_that, equal_to
 from PIL import Image
 
 import shardmill
+from shardmill.io_connectors import Read
+from shardmill.io_connectors.sources.media import Images
+from shardmill.transforms import Apply
 from tests.media.files import encoded, opened, photo, save, save_tar, sound_file, tone, turned
 
 SMALL = ["decode_image", {"resize": {"shorter": 16}}, "encode_image"]
@@ -84,6 +90,68 @@ def test_files_beside_the_splits_are_not_trained_on_silently(folder):
     with pytest.raises(shardmill.RecipeError, match='"extra/cat" are in none'):
         build()
     assert build({"split_folders": False}).splits == {"train": 3}
+
+
+@pytest.mark.parametrize(
+    ("train", "test", "label"),
+    [
+        ("training_data/train/cat", "training_data/test/cat", "cat"),
+        ("test_data/train", "test_data/test", None),
+        ("seg_train/train", "seg_test/train", "train"),
+        ("cat/train", "dog/test", "dog"),
+    ],
+)
+def test_other_layouts_keep_held_out_files_out(folder, train, test, label):
+    write(f"{train}/a.jpg", f"{test}/b.jpg")
+    assert build().splits == {"train": 1, "test": 1}
+    assert labels("test") == {f"{test}/b.jpg": label}
+
+
+@pytest.mark.parametrize("others", [["train2017", "unlabeled2017"], ["."], ["cat", "dog"]])
+def test_a_held_out_folder_is_no_class(folder, others):
+    write("val2017/a.jpg", *(f"{each}/b.jpg" for each in others))
+    with pytest.raises(shardmill.RecipeError, match='such as "val2017" name splits'):
+        build()
+
+
+@pytest.mark.parametrize(
+    ("where", "split"),
+    [
+        ("split=test/cat", "test"),
+        ("dev-clean/84", "dev"),
+        ("seg_test", "test"),
+        ("test_tube", None),
+    ],
+)
+def test_a_watched_file_has_the_split_that_a_build_gives_it(folder, where, split):
+    write(f"{where}/a.jpg")
+    (listed,) = (source := Images(path="photos", split_folders=False)).partitions(str(folder))
+    (partition,) = source.model_copy(update={"split_folders": True}).cut(listed.file)
+    assert partition.split == split
+
+
+def test_init_joins_a_table_of_paths_within_the_folder(folder, cli):
+    write("a/0.jpg", "b/0.jpg")
+    Path("photos/metadata.csv").write_text("file_name,score\nb/0.jpg,2\na/0.jpg,1\n")
+    assert cli("init", "photos", "--output", "r.yaml").code == 0
+    features = {"path": {}, "score": {}}
+    shardmill.build("r.yaml", overrides={"features": features, "split": None})
+    found = {row["path"]: row["score"] for row in shardmill.open("out/photos")}
+    assert found == {"photos/a/0.jpg": 1, "photos/b/0.jpg": 2}
+
+
+def test_files_that_another_op_gives_are_decoded_a_few_at_a_time(folder):
+    write(*(f"{number}.jpg" for number in range(20)))
+    Path("seen.txt").touch()
+
+    def counted(files):
+        with open("seen.txt", "a") as log:
+            print(len(files), file=log)
+        return files
+
+    op = {"python": {"function": counted, "returns": "bytes"}}
+    assert build(features={"image": {"ops": [op, *SMALL]}}).rows_written == 20
+    assert set(Path("seen.txt").read_text().split()) == {"4"}
 
 
 def test_a_joined_source_does_not_merge_splits(folder):
@@ -205,3 +273,16 @@ def test_init_finds_the_transcripts_and_preview_shows_the_pitch(folder, cli):
         np.mean(each, (1, 2)).argmax() / each.height for each in pictures_in(json.dumps(row))
     ]
     np.testing.assert_allclose(brightest, [5 / 6] * 3, atol=0.03)
+
+
+def test_apply_leaves_out_what_is_not_stored(folder):
+    write("a.jpg")
+    build(
+        features={
+            "image": {"ops": SMALL},
+            "pixels": {"from": "image", "ops": ["decode_image"], "store": False},
+        }
+    )
+    with Pipeline("FnApiRunner") as pipeline:
+        rows = pipeline | Read(Images(path="photos")) | Apply(shardmill.load_transform("out"))
+        assert_that(rows | beam.Map(lambda batch: batch.schema.names), equal_to([["image"]]))

@@ -250,3 +250,11 @@ def test_a_table_is_read_from_a_bucket(table, s3):
     sources = [{table.name: {"path": f"{s3.url}/orders"}}]
     shardmill.build({"sources": sources, "features": {"n": {}}, "output": {"path": "out"}})
     assert sorted(row["n"] for row in shardmill.open("out")) == [0, 1, 2, 3, 5]
+
+
+def test_a_new_filter_is_an_edit_like_any_other(table):
+    table.append(rows(range(3)))
+    table.append(rows(range(3, 6)))
+    build(table)
+    assert build(table, rows=[{"filter": {"where": "n > 3"}}]).edited == ["rows"]
+    assert built() == rows([4, 5]).to_pylist()

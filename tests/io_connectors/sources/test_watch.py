@@ -440,7 +440,7 @@ def test_check_and_preview_look_without_taking(folder, cli):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"path": "in"}, "format: expected the format of the files, one of: archive, csv"),
+        ({"path": "in"}, "format: expected the format of the files, one of: archive, arrow"),
         ({"path": "in", "format": "sql"}, "expected the format of the files"),
         ({"path": "*.csv", "delimitor": ";"}, 'Did you mean "delimiter"'),
         ({"path": ["a", "b"]}, "expected one folder or glob"),

@@ -188,9 +188,7 @@ def test_repr_shows_the_chain():
         "<Batches open().shuffle(seed=1).repeat().batch(2).shard(rank=0, world_size=2): "
         "id int64, tokens list<int64>>"
     )
-    assert (
-        repr(in_memory(numbered(5))) == "<Dataset open(): 5 rows of id int64, tokens list<int64>>"
-    )
+    assert repr(in_memory(numbered(5))) == "<Dataset open(), 5 rows: id int64, tokens list<int64>>"
 
 
 def test_map_keeps_large_integers_that_come_beside_floats():

@@ -8,7 +8,12 @@ UPGRADE ?= --upgrade
 COMPILE := $(BIN)/uv pip compile --quiet --no-header --no-annotate --universal --python-version 3.11 $(UPGRADE)
 FOR_TESTS := .venv/installed-dev .venv/emulators/installed .venv/transformers/installed
 
-.PHONY: install demo test quick lint bench pins
+# What `make cluster-test` fetches and tests.
+ENGINES ?= flink kafka spark prism
+BEAM_GO := github.com/apache/beam/sdks/v2
+BEAM_VERSION := v$(shell sed -n 's/^apache-beam==//p' requirements.txt)
+
+.PHONY: install demo test cluster-test quick lint bench pins
 
 install: .venv/installed
 
@@ -19,6 +24,9 @@ demo: .venv/installed
 
 test: $(FOR_TESTS)
 	$(BIN)/pytest --numprocesses auto --dist loadfile $(ARGS)
+
+cluster-test: $(FOR_TESTS) .venv/cluster/container $(ENGINES:%=.venv/cluster/%)
+	$(BIN)/pytest $(ENGINES:%=tests/cluster/test_%.py) $(ARGS)
 
 quick: $(FOR_TESTS)
 	$(BIN)/pytest --numprocesses auto --dist loadfile -m quick $(ARGS)
@@ -54,6 +62,19 @@ $(BIN)/python:
 	$(BIN)/python -m venv --without-pip .venv/emulators
 	$(PIP) --python .venv/emulators/bin/python $(INSTALL) -r $<
 	touch $@
+
+.venv/cluster/%: tests/cluster/java/%.xml | .venv/installed
+	rm -rf $@ $@.new
+	mvn --batch-mode --quiet --file $< dependency:copy-dependencies \
+	    -DincludeScope=runtime -DoutputDirectory=$(CURDIR)/$@.new
+	mv $@.new $@
+
+# The program that starts a worker in Beam's own images.
+.venv/cluster/container: | .venv/installed
+	GOBIN=$(CURDIR)/$(@D) go install $(BEAM_GO)/python/container@$(BEAM_VERSION)
+
+.venv/cluster/prism: | .venv/installed
+	GOBIN=$(CURDIR)/$(@D) go install $(BEAM_GO)/go/cmd/prism@$(BEAM_VERSION)
 
 .venv/transformers/installed: requirements-transformers.txt | .venv/installed
 	rm -rf $(@D)

@@ -1,80 +1,98 @@
-"""Kills real builds with SIGKILL at random moments, and checks what each leaves.
+"""Kills builds, appends, copies, exchanges and streams, or fails their writes, and checks the rest.
 
-Before each build one source changes. After each kill the output must be the earlier dataset or the
-new one, whole. The next build must then give the new one and leave no stale file.
+python -m benchmarks.kills [--kills 1000] [--seed 0] [--scenes build stream]
+
+Each time the output must be the earlier dataset or the new one, whole. Running again must then
+give exactly the new one, and leave no stale file.
 """
 
 import argparse
 import collections
-import json
+import errno
+import itertools
+import multiprocessing
+import os
 import random
-import subprocess
+import signal
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
+from pyarrow import parquet
 
 import shardmill
-from shardmill.dataset.folder import INDEXES, MANIFEST, OWNED, RECEIPTS, STAGED, DatasetFolder
+from benchmarks.measuring import print_table
+from shardmill.dataset.folder import INDEXES, RECEIPTS, STAGED, DatasetFolder
 from shardmill.dataset.verify import problems_in
+from shardmill.pipelines import exchange
 
 OUTPUTS = [
-    {"format": "tfrecord", "shard_size": "40kB"},
-    {"format": "binary", "shard_size": "20kB"},
-    {"format": "parquet", "shuffle": 1, "shards": 8},
-    {"format": "tar", "shard_size": "2MB"},
-    {"format": "sequence_example", "compression": "gzip", "shards": 8},
+    {"format": "tfrecord", "shard_size": "20kB"},
+    {"format": "binary", "shard_size": "10kB"},
+    {"format": "parquet", "shards": 4},
+    {"format": "tar", "shard_size": "1MB"},
+    {"format": "sequence_example", "compression": "gzip", "shards": 4},
 ]
-SOURCES = 6
-ROWS = 2000
-PHASES = ("while writing", "inside the commit", "after the switch")
+FILES, ROWS = 4, 300
+_CHANGES = ("open", "os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.link")
+
+# Forked from a process that has done the imports, a run spends its time on the work.
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(
+    [
+        *(f"shardmill.pipelines.{name}" for name in ("build", "copy", "stream.start")),
+        *("shardmill.dataset.verify", "benchmarks.measuring", "pyarrow.parquet", "numba", "duckdb"),
+    ]
+)
 
 
-class Scene:
-    def __init__(self, folder: Path, output: dict) -> None:
-        folder.mkdir()
-        self.out, self.recipe = folder / "out", folder / "recipe.json"
-        self.files = [folder / f"{number}.parquet" for number in range(SOURCES)]
+class Build:
+    """Some of its sources change before each run."""
+
+    def __init__(self, folder, output):
+        (folder / "in").mkdir(parents=True)
+        self.folder, self.out, self.output = folder, folder / "out", output
         self.ids, self.version = {}, 0
-        sources = [{"parquet": {"path": file.name}} for file in self.files]
-        self.recipe.write_text(
-            json.dumps({"sources": sources, "output": {"path": "out", **output}})
-        )
-        self.is_shuffled = "shuffle" in output
-        self.change(self.files)
+        self.write(range(FILES))
 
-    def change(self, files: list[Path]) -> None:
-        for file in files:
+    def write(self, numbers):
+        for number in numbers:
             self.version += 1
-            ids = self.ids[file] = self.version * ROWS + np.arange(ROWS)
-            pq.write_table(pa.table({"id": ids, "tokens": [[n] * (n % 9) for n in ids]}), file)
+            ids = self.ids[number] = self.version * ROWS + np.arange(ROWS)
+            table = pa.table({"id": ids, "tokens": [[n] * (n % 9) for n in ids]})
+            parquet.write_table(table, self.folder / "new")
+            (self.folder / "new").rename(self.folder / f"in/{number}.parquet")
 
-    def expected(self) -> list[int]:
-        ids = np.concatenate([self.ids[file] for file in self.files]).tolist()
-        return sorted(ids) if self.is_shuffled else ids
+    def change(self, seeded):
+        self.write(seeded.sample(range(FILES), seeded.randint(1, FILES)))
 
-    def found(self) -> list[int] | None:
-        if not (self.out / MANIFEST).exists():
+    def recipe(self, **more):
+        # Each source is a task of its own.
+        sources = [{"parquet": {"path": f"{self.folder}/in/{n}.parquet"}} for n in self.ids]
+        return {"sources": sources, "output": {"path": str(self.out), **self.output}} | more
+
+    def run(self):
+        shardmill.build(self.recipe())
+
+    def expected(self):
+        return np.concatenate(list(self.ids.values())).tolist()
+
+    def found(self):
+        if not (folder := DatasetFolder.at(self.out)).has_manifest():
             return None
-        if problems := problems_in(DatasetFolder.at(self.out), lambda rows: None):
-            raise SystemExit(f"damaged after a kill: {problems}")
-        ids = shardmill.open(self.out).to_arrow()["id"].to_pylist()
-        return sorted(ids) if self.is_shuffled else ids
+        assert not (problems := problems_in(folder, lambda rows: None)), problems
+        rows = shardmill.open(self.out).to_arrow().to_pydict()
+        assert rows["tokens"] == [[n] * (n % 9) for n in rows["id"]]
+        return rows["id"]
 
-    def marks(self) -> tuple[bool, set[Path], bytes]:
-        """They change when writing starts, when the commit starts, and at the switch."""
-        manifest = self.out / MANIFEST
-        return (
-            (self.out / STAGED).exists(),
-            set((self.out / OWNED).glob("*.txt")),
-            manifest.read_bytes() if manifest.exists() else b"",
-        )
+    def is_whole(self, earlier):
+        return self.found() in (earlier, self.expected())
 
-    def stale_files(self) -> list[Path]:
+    def stale_files(self):
         folder = DatasetFolder.at(self.out)
         named = {file.path for each in folder.receipts(folder.manifest()) for file in each.files()}
         places = [self.out / name for name in ("train", INDEXES, STAGED, RECEIPTS)]
@@ -83,65 +101,157 @@ class Scene:
         return [*unnamed, *self.out.rglob("*.partial")]
 
 
-def kill_a_build(scene: Scene, seeded: random.Random) -> str | None:
-    """Returns the phase that the kill hit, or None if the build had finished.
+class Append(Build):
+    def change(self, seeded):
+        self.write([len(self.ids)])
 
-    Most of a small build is imports, and its commit takes milliseconds. So the random delay starts
-    when the build starts to write or, for half of the kills, to commit.
-    """
-    mark, longest_delay = seeded.choice([(0, 0.5), (1, 0.03)])
-    before = scene.marks()
-    command = [sys.executable, "-m", "shardmill", "build", str(scene.recipe)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE) as build:
-        while build.poll() is None and scene.marks()[mark] == before[mark]:
-            time.sleep(0.001)
-        time.sleep(seeded.uniform(0, longest_delay))
-        build.kill()
-        if build.wait() > 0:
-            raise SystemExit(build.stderr.read().decode())
-    after = scene.marks()
-    if build.returncode == 0:
-        return None
-    return PHASES[2 if after[2] != before[2] else int(after[1] != before[1])]
+    def run(self):
+        shardmill.build(self.recipe(sources=[{"parquet": {"path": f"{self.folder}/in"}}]))
 
 
-def run(scene: Scene, kills: int, seeded: random.Random) -> collections.Counter:
-    tally, earlier = collections.Counter(), None
-    while tally["kills"] < kills:
-        phase, new = kill_a_build(scene, seeded), scene.expected()
-        is_whole = scene.found() in (earlier, new)
-        scanned = shardmill.build(scene.recipe).rows_scanned
-        tally["lost or doubled"] += not is_whole or scene.found() != new
-        tally["stale files"] += len(scene.stale_files())
-        if phase:
-            tally.update(["kills", phase])
-            tally["tasks reused"] += SOURCES - scanned // ROWS
-        earlier = new
-        scene.change(seeded.sample(scene.files, seeded.randint(2, SOURCES)))
+class Copy(Build):
+    def write(self, numbers):
+        super().write(numbers)
+        shardmill.build(self.recipe(output={"path": f"{self.folder}/origin", "format": "binary"}))
+
+    def run(self):
+        shardmill.reshard(self.folder / "origin", self.out, shards=5, overwrite=True)
+
+
+class Exchange(Build):
+    """Each row is there twice. The rows that stay are shuffled."""
+
+    def run(self):
+        exchange._MOST_BYTES_INLINE = 0
+        twice = {"parquet": {"path": f"{self.folder}/again.parquet"}}
+        recipe = self.recipe(rows=[{"dedup": {"by": "id"}}])
+        output = recipe["output"] | {"shuffle": 1}
+        shardmill.build(recipe | {"sources": [*recipe["sources"], twice], "output": output})
+
+    def write(self, numbers):
+        super().write(numbers)
+        parquet.write_table(parquet.read_table(self.folder / "in"), self.folder / "again.parquet")
+
+    def found(self):
+        return (ids := super().found()) and sorted(ids)
+
+    def expected(self):
+        return sorted(super().expected())
+
+
+class Stream(Append):
+    def change(self, seeded):
+        self.write(range(len(self.ids), len(self.ids) + 2))
+
+    def run(self):
+        watch = {"path": f"{self.folder}/in/*.parquet", "poll": 0.01, "settle": 0}
+        output = {"path": str(self.out), "format": self.output["format"], "roll_age": 0.02}
+        stop, folder, rows = threading.Event(), DatasetFolder.at(self.out), len(self.expected())
+
+        def stop_at_the_end():
+            while not (folder.has_manifest() and folder.manifest().contents.counts.read >= rows):
+                time.sleep(0.01)
+            stop.set()
+
+        threading.Thread(target=stop_at_the_end, name="check", daemon=True).start()
+        shardmill.build({"sources": [{"watch": watch}], "output": output}, stop=stop)
+
+    def is_whole(self, earlier):
+        """Each commit is whole, so it has gone some way from the earlier rows to the new ones."""
+        found = self.found() or []
+        return len(found) >= len(earlier or ()) and found == self.expected()[: len(found)]
+
+    def stale_files(self):
+        """A stream clears up as it compacts."""
+        return []
+
+
+SCENES = {each.__name__.lower(): each for each in (Build, Append, Copy, Exchange, Stream)}
+
+
+def _child(scene, fault, at, delay, count):
+    """Counts the changes to files, and has the fault at one of them."""
+    numbers = itertools.count(1)
+
+    def watch(event, arguments):
+        if event not in _CHANGES or threading.current_thread().name == "check":
+            return
+        is_read = event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        if is_read or not str(arguments[0]).startswith(str(scene.folder)):
+            return
+        count.value = number = next(numbers)
+        if fault == "error" and at <= number < at + 3:
+            raise OSError(errno.EIO, os.strerror(errno.EIO), arguments[0])
+        if fault == "kill" and number == at:
+            if delay:
+                threading.Timer(delay, os.kill, (os.getpid(), signal.SIGKILL)).start()
+            else:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(watch)
+    try:
+        scene.run()
+    except shardmill.ShardmillError:
+        if fault != "error":
+            raise
+        os._exit(2)
+    os._exit(0)
+
+
+def attempt(scene, fault=None, at=0, delay=0.0):
+    """Returns whether the fault has ended the run, and how many changes that made."""
+    count = PROCESSES.Value("i", 0, lock=False)
+    (process := PROCESSES.Process(target=_child, args=(scene, fault, at, delay, count))).start()
+    process.join(120)
+    code = process.exitcode
+    process.kill()
+    assert code in (0, -signal.SIGKILL, 2), f"{scene.folder.name}: exit code {code} ({fault}, {at})"
+    return bool(code), count.value
+
+
+def play(scene, kills, seeded):
+    tally, changes = collections.Counter(), attempt(scene)[1]
+    while tally["kill"] < kills:
+        earlier = scene.found()
+        scene.change(seeded)
+        fault = seeded.choice(["kill"] * 4 + ["error"])
+        delay = seeded.choice([0, seeded.uniform(0, 0.01)])
+        has_ended, made = attempt(scene, fault, seeded.randint(1, changes), delay)
+        changes = changes if has_ended else made
+        tally[fault] += has_ended
+        tally["committed"] += has_ended and scene.found() != earlier
+        tally["damaged"] += not scene.is_whole(earlier)
+        attempt(scene)
+        tally["wrong"] += scene.found() != scene.expected()
+        tally["stale"] += len(scene.stale_files())
     return tally
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=50)
-    parser.add_argument("--seed", type=int, default=0)
-    arguments = parser.parse_args()
-    seeded, total = random.Random(arguments.seed), collections.Counter()
-    columns = ["kills", *PHASES, "tasks reused", "lost or doubled", "stale files"]
-    print("| Output | " + " | ".join(map(str.capitalize, columns)) + " |")
-    print("|---|" + "--:|" * len(columns))
-
-    def show(name: str, tally: collections.Counter) -> None:
-        print(f"| {name} | " + " | ".join(str(tally[column]) for column in columns) + " |")
-
+def tally_of(name, kills, seed):
+    seeded, total = random.Random(f"{name} {seed}"), collections.Counter()
     with tempfile.TemporaryDirectory() as folder:
-        for number, output in enumerate(OUTPUTS):
-            kills = len(range(number, arguments.kills, len(OUTPUTS)))
-            tally = run(Scene(Path(folder, str(number)), output), kills, seeded)
-            show(", ".join(f"{key}: {value}" for key, value in output.items()), tally)
-            total.update(tally)
-    show("All", total)
-    return int(total["lost or doubled"] + total["stale files"] > 0)
+        # Short plays keep the datasets small.
+        for number, start in enumerate(range(0, kills, 10)):
+            scene = SCENES[name](Path(folder, f"{name}-{number}"), OUTPUTS[number % len(OUTPUTS)])
+            total.update(play(scene, min(10, kills - start), seeded))
+    return total
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--scenes", nargs="+", choices=SCENES, default=list(SCENES))
+    arguments = parser.parse_args()
+    kills = arguments.kills // len(arguments.scenes)
+    found = {name: tally_of(name, kills, arguments.seed) for name in arguments.scenes}
+    columns = {"kill": "Kills", "error": "Storage errors", "committed": "After a commit"}
+    failures = {"damaged": "Not whole", "wrong": "Wrong after a rerun", "stale": "Stale files"}
+    print_table(
+        ["Scene", *(columns | failures).values()],
+        ([name, *(own[key] for key in columns | failures)] for name, own in found.items()),
+    )
+    return int(any(own[key] for own in found.values() for key in failures))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,10 @@
-"""Runs `shardmill build` on a watched folder: kills, throughput, delay and memory."""
+"""Runs `shardmill build` on a watched folder: throughput, delay and memory."""
 
 import argparse
 import contextlib
 import itertools
 import json
 import os
-import random
 import shutil
 import statistics
 import subprocess
@@ -78,31 +77,6 @@ def arriving(write, every):
         thread.join()
 
 
-def kills(count):
-    """Commits and compactions follow one another without pause, so kills fall inside them."""
-    fresh()
-    seeded, rows = random.Random(0), 500
-    watch = {"watch": {"path": "in/*.csv", "settle": 0, "poll": 0.01}}
-    path = recipe(watch, roll_age=0.01, columns={"id": "int64"})
-
-    def write(number):
-        ids = range(number * rows, (number + 1) * rows)
-        (IN / "next.tmp").write_text("".join(f"{n}\n" for n in ["id", *ids]))
-        (IN / "next.tmp").rename(IN / f"{number}.csv")
-
-    with arriving(write, 0.02) as times:
-        for _ in range(count):
-            with running(path) as build:
-                wait_for(rows_committed() + 1, build)
-                time.sleep(seeded.uniform(0, 1.5))
-    with running(path) as build:
-        wait_for(total := len(times) * rows, build)
-    found = np.bincount(shardmill.open(OUT).to_arrow()["id"].to_numpy(), minlength=total)
-    measure([*SHARDMILL, "verify", OUT])
-    lost, doubled = (found == 0).sum(), (found > 1).sum()
-    yield f"{count} kills over {total:,} rows", f"{lost} lost, {doubled} doubled"
-
-
 def fitted(workload, rows):
     """A file of so many rows, and the keys of a recipe that applies a fit of them."""
     data, keys = (
@@ -165,13 +139,11 @@ def steady(minutes, rows=5000):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parts = ["kills", "throughput", "steady"]
+    parts = ["throughput", "steady"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--minutes", type=float, default=10)
     arguments = parser.parse_args()
     chosen = {
-        "kills": kills(arguments.kills),
         "throughput": itertools.chain(*map(throughput, workloads.ROWS)),
         "steady": steady(arguments.minutes),
     }

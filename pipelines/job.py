@@ -16,12 +16,13 @@ from shardmill.io_connectors.scan import Scan, Task, TypesWidened
 from shardmill.io_connectors.source import Partition
 from shardmill.pipelines.exchange import Spill
 from shardmill.pipelines.processor import Lookups, Processor
-from shardmill.pipelines.progress import Stopped, monitor_of
+from shardmill.pipelines.progress import Stopped, is_watched, monitor_of
 from shardmill.pipelines.reader import TaskReader
 from shardmill.pipelines.stages import Map, State
 from shardmill.pipelines.surveys import SavedSurveys
 from shardmill.pipelines.tally import Tally, check_bad_rows, spread_rows
 from shardmill.recipe.model import BadRows
+from shardmill.storage.objects import Unavailable
 from shardmill.threads import flat_map_ahead, usable_cores
 from shardmill.transforms.feature import Chain
 from shardmill.transforms.inline import Shipped
@@ -126,6 +127,9 @@ class Job:
         try:
             result = function(work, tally, state, spill)
         except (ShardmillError, Stopped) as caught:
+            if isinstance(caught, Unavailable) and not is_watched(self.run_id):
+                # A runner tries the task again, perhaps on another machine.
+                raise
             # A subclass may not unpickle.
             error = DataError(str(caught)) if isinstance(caught, DataError) else caught
             if not isinstance(caught, TypesWidened | Stopped):

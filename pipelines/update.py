@@ -207,9 +207,8 @@ class Update:
         if not contents or contents.sources_key not in (key, key.removesuffix(_FROZEN)):
             return False
         try:
-            for receipt in self.folder.receipts(earlier):
-                for file in receipt.files():
-                    self.folder.find(file)
+            receipts = self.folder.receipts(earlier)
+            self.folder.find_all([file for receipt in receipts for file in receipt.files()])
             for file in earlier.files():
                 self.folder.check(file)
         except DatasetError:

@@ -162,10 +162,10 @@ class _TaskWriter:
             is_same = target.is_frozen and earlier and earlier.whole_key == fit.whole_key
             is_alike = (committed.duplicates, committed.code) == (wanted.duplicates, wanted.code)
             committed = committed if is_same and is_alike else None
-        for receipt in (committed, saved_receipt(target.folder, wanted.key)):
-            if receipt and has_files_of(target.folder, receipt):
-                return receipt if job.bad_rows.allows(receipt.counts.rejected) else None
-        return None
+        if not ((receipt := committed) and has_files_of(target.folder, receipt)):
+            receipt = saved_receipt(target.folder, wanted.key)
+            receipt = receipt if receipt and has_files_of(target.folder, receipt) else None
+        return receipt if receipt and job.bad_rows.allows(receipt.counts.rejected) else None
 
     def _transform(self, fit: StoredFit | None) -> FittedTransform | SharedCopy:
         assert fit is not None

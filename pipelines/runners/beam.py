@@ -127,7 +127,7 @@ def run_on_beam(launcher: "Launcher", stages: Sequence[Stage], state: State) -> 
         pipeline = make_pipeline(runner, launcher.workers, launcher.dependencies, scratch)
         start = pipeline | "State" >> beam.Create([state], reshuffle=False)
         start | Stages(stages, monitor.id, error_file)
-        remote = None if runner.is_local else RemoteJob(runner, monitor)
+        remote = None if runner.is_local else RemoteJob(runner, monitor, error_file)
         try:
             run = functools.partial(_run, pipeline, monitor, remote)
             launcher.watch(run, remote.leave if remote else None)

@@ -1,7 +1,7 @@
 """Finds what workers elsewhere need: shardmill, its dependencies and the user's modules."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from importlib import metadata, resources
 
@@ -46,6 +46,8 @@ class StagedCode:
     files: dict[str, bytes] = field(default_factory=dict)
     """By their paths under site-packages."""
     packages: set[str] = field(default_factory=set)
+    entry_points: str = ""
+    """Those of the plugins among the files, as a wheel lists them."""
 
 
 def code_to_stage(dependencies: Dependencies) -> StagedCode:
@@ -66,11 +68,24 @@ def code_to_stage(dependencies: Dependencies) -> StagedCode:
     named = [storage.resolve(path, dependencies.base) for path in dependencies.files]
     modules = imported_by(dependencies.modules, dependencies.base, is_copied).values()
     contents.files = {module.file: module.source for module in modules if module.file}
+    contents.entry_points = _entry_points({module.name for module in modules})
     roots = sorted({os.path.join(module.root, "") for module in modules}, key=len, reverse=True)
     for path in named:
         if root := next((each for each in roots if path.startswith(each)), None):
             contents.files[path.removeprefix(root)] = storage.read_bytes(path)
     return contents
+
+
+def _entry_points(modules: Collection[str]) -> str:
+    """A stored transform names its ops, so a worker has to look them up."""
+    tops, text = {name.partition(".")[0] for name in modules}, ""
+    installed = metadata.entry_points()
+    for group in sorted(name for name in installed.groups if name.startswith("shardmill.")):
+        text += f"[{group}]\n"
+        for each in installed.select(group=group):
+            if each.module.partition(".")[0] in tops and (own := each.load()).__module__ in modules:
+                text += f"{each.name} = {own.__module__}:{own.__qualname__}\n"
+    return text
 
 
 def own_files() -> dict[str, bytes]:

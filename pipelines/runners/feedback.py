@@ -17,6 +17,7 @@ from shardmill.errors import ShardmillError, StorageError
 from shardmill.io_connectors.scan import SummaryLost, TypesWidened, survey_from_json, survey_to_json
 from shardmill.pipelines.job import KernelsDiffer
 from shardmill.pipelines.progress import is_watched, monitor_of
+from shardmill.storage.objects import Unavailable
 
 _NAMESPACE = "shardmill"
 _ROWS_SCANNED = "rows_scanned"
@@ -48,12 +49,17 @@ def _kinds() -> dict[str, Any]:
 
 @contextlib.contextmanager
 def passing_errors_on(run_id: str, error_file: str) -> Iterator[None]:
-    """A user's own pipeline has no file, and no launcher that would read it."""
+    """A user's own pipeline has no file, and no launcher that would read it.
+
+    What may pass is left to the runner's retries, and must not be taken for the job's end.
+    """
     try:
         yield
     except ShardmillError as error:
         if not error_file:
             raise
+        if isinstance(error, Unavailable) and not is_watched(run_id):
+            raise RuntimeError(str(error)) from None
         monitor_of(run_id).error = error
         if not is_watched(run_id):
             kind = next(each.__name__ for each in type(error).__mro__ if each.__name__ in _kinds())

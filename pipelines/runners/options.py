@@ -12,7 +12,7 @@ from shardmill.errors import UsageError, list_names
 _LOCAL = ("", "direct", "switchingdirect", "fnapi")
 _FLAGS = (
     *("runner", "project", "region", "temp_location", "staging_location", "template_location"),
-    *("environment_type", "dry_run", "direct_running_mode"),
+    *("environment_type", "dry_run", "direct_running_mode", "job_endpoint"),
 )
 _DATAFLOW_NEEDS = {"project": "ID", "region": "REGION", "temp_location": "gs://BUCKET/tmp"}
 
@@ -28,7 +28,8 @@ class Runner:
         parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         for name in _FLAGS:
             parser.add_argument(f"--{name}", nargs="?", default="", const="")
-        parser.add_argument("--no_wait_until_finish", action="store_true")
+        for name in ("no_wait_until_finish", "streaming"):
+            parser.add_argument(f"--{name}", action="store_true")
         return parser.parse_known_args(list(self.beam_args))[0]
 
     @property

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import functools
 import hashlib
 import os
 import re
@@ -9,7 +10,7 @@ import sys
 import threading
 import traceback
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from urllib.parse import quote as quote_url
 
@@ -20,6 +21,7 @@ from apache_beam.options.pipeline_options import (
     SetupOptions,
     WorkerOptions,
 )
+from apache_beam.portability.api import beam_job_api_pb2, beam_job_api_pb2_grpc
 from apache_beam.runners.dataflow.dataflow_runner import DataflowRuntimeException
 from packaging.utils import canonicalize_name
 
@@ -29,7 +31,7 @@ from shardmill.frameworks import is_verbose
 from shardmill.google_cloud import credentials_for
 from shardmill.pipelines.progress import Monitor
 from shardmill.pipelines.runners.dependencies import Dependencies, code_to_stage, own_files, pins
-from shardmill.pipelines.runners.feedback import rows_scanned_by
+from shardmill.pipelines.runners.feedback import rows_scanned_by, take_error
 from shardmill.pipelines.runners.options import Runner
 from shardmill.version import VERSION
 
@@ -39,12 +41,17 @@ def stage_dependencies(options: Any, dependencies: Dependencies, folder: str) ->
     setup, contents = options.view_as(SetupOptions), code_to_stage(dependencies)
     wheels = [write_wheel(folder, "shardmill", own_files())]
     if contents.files:
-        wheels.append(write_wheel(folder, "shardmill_job", contents.files))
+        wheels.append(write_wheel(folder, "shardmill_job", contents.files, contents.entry_points))
     setup.extra_packages = [*(setup.extra_packages or ()), *wheels]
     if setup.save_main_session is None:
         # On Dataflow, Beam would otherwise upload the caller's global variables, secrets and all.
         setup.save_main_session = False
-    if options.view_as(WorkerOptions).sdk_container_image:
+    portable = options.view_as(PortableOptions)
+    is_docker = (portable.environment_type or "").upper() == "DOCKER"
+    names_an_image = portable.environment_config or portable.lookup_environment_option(
+        "docker_container_image"
+    )
+    if options.view_as(WorkerOptions).sdk_container_image or (is_docker and names_an_image):
         return
     own = storage.read_bytes(setup.requirements_file).decode() if setup.requirements_file else ""
     named = set(map(canonicalize_name, re.findall(r"^\s*([A-Za-z0-9][\w.-]*)", own, re.MULTILINE)))
@@ -55,13 +62,14 @@ def stage_dependencies(options: Any, dependencies: Dependencies, folder: str) ->
     setup.requirements_cache = setup.requirements_cache or "skip"
 
 
-def write_wheel(folder: str, name: str, files: Mapping[str, bytes]) -> str:
+def write_wheel(folder: str, name: str, files: Mapping[str, bytes], entry_points: str = "") -> str:
     """It names no dependencies, so installing it changes nothing else in a worker's image."""
     info = f"{name}-{VERSION}.dist-info"
     members = dict(sorted(files.items())) | {
         f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {VERSION}\n".encode(),
         f"{info}/WHEEL": b"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
     }
+    members |= {f"{info}/entry_points.txt": entry_points.encode()} if entry_points else {}
     record = [_record_line(path, data) for path, data in members.items()]
     members[f"{info}/RECORD"] = "".join([*record, f"{info}/RECORD,,\n"]).encode()
     path = os.path.join(folder, f"{name}-{VERSION}-py3-none-any.whl")
@@ -81,6 +89,7 @@ def _record_line(path: str, data: bytes) -> str:
 _CONNECT_SECONDS = 15
 _LONGEST_JOB_SECONDS = 365 * 24 * 3600
 _METRICS_SECONDS = 20
+ERROR_SECONDS = 5
 
 
 def prepare(runner: Runner, options: Any, dependencies: Dependencies, scratch: str) -> None:
@@ -124,13 +133,33 @@ def _wait_for_job_server(runner: Runner, portable: Any) -> None:
             ) from None
 
 
+def is_spark(runner: Runner) -> bool:
+    """A job server tells by the options that it takes. One that is away is reported later."""
+    if runner.name == "spark" or not (endpoint := runner.flags.job_endpoint):
+        return runner.name == "spark"
+    with contextlib.suppress(grpc.RpcError), grpc.insecure_channel(endpoint) as channel:
+        describe = beam_job_api_pb2_grpc.JobServiceStub(channel).DescribePipelineOptions
+        found = describe(beam_job_api_pb2.DescribePipelineOptionsRequest(), _CONNECT_SECONDS)
+        return any(each.name == "spark_master" for each in found.options)
+    return False
+
+
 class RemoteJob:
-    def __init__(self, runner: Runner, monitor: Monitor) -> None:
+    def __init__(self, runner: Runner, monitor: Monitor, error_file: str) -> None:
+        self._error_file = error_file
         self._runner = runner
         self._monitor = monitor
         self._result: Any = None
 
     def run(self, pipeline: Any) -> None:
+        with contextlib.ExitStack() as servers:
+            if make := getattr(pipeline.runner, "default_job_server", None):
+                pipeline.runner.default_job_server = functools.partial(_started, make, servers)
+            self._run(pipeline)
+            if self._monitor.is_detached:
+                servers.pop_all()
+
+    def _run(self, pipeline: Any) -> None:
         runner, monitor = self._runner, self._monitor
         monitor.enter("Submitting")
         self._result = pipeline.run()
@@ -152,10 +181,14 @@ class RemoteJob:
         ended = threading.Event()
         if runner.is_dataflow:
             threading.Thread(target=self._follow, args=(ended,), daemon=True).start()
+        if runner.flags.streaming:
+            threading.Thread(target=self._end_on_error, args=(ended,), daemon=True).start()
         try:
             with _polling_faults() as faults:
                 state = self._result.wait_until_finish()
         except Exception as error:
+            if not faults and self._is_stopped(error):
+                return
             if not faults or isinstance(error, DataflowRuntimeException):
                 raise
             raise ShardmillError(
@@ -164,9 +197,31 @@ class RemoteJob:
             ) from None
         finally:
             ended.set()
-        if state not in (None, "DONE", "DRAINED"):
+        if state not in (None, "DONE") and not self._is_stopped():
             raise RuntimeError(f"it ended in the state {state}")
         self._read_counters()
+
+    def _is_stopped(self, failure: Exception | None = None) -> bool:
+        """Whether somebody has ended a stream on purpose. Beam takes that for a failure."""
+        if self._monitor.error:
+            raise self._monitor.error
+        state = None
+        with contextlib.suppress(Exception):
+            state = self._result.state
+        # A job server is not told of a cancel in Flink's own console.
+        state = "CANCELLED" if "JobCancellationException" in str(failure) else state
+        if state == "CANCELLED" and not self._runner.flags.streaming:
+            raise ShardmillError("the job was cancelled. Run again to go on from what it has done.")
+        return state in ("CANCELLED", "DRAINED")
+
+    def _end_on_error(self, ended: threading.Event) -> None:
+        """A runner tries a stream's step again for ever, also where only a person can help."""
+        while not ended.wait(ERROR_SECONDS):
+            if (error := take_error(self._error_file)) and not self._monitor.error:
+                self._monitor.error = error
+            if self._monitor.error:
+                with contextlib.suppress(Exception):
+                    self._result.cancel()
 
     def leave(self) -> None:
         if self._result is not None:
@@ -196,6 +251,16 @@ class RemoteJob:
         with contextlib.suppress(Exception):
             scanned = rows_scanned_by(self._result)
             self._monitor.advance(rows=max(scanned - self._monitor.rows_scanned, 0))
+
+
+def _started(make: Callable[[Any], Any], servers: contextlib.ExitStack, options: Any) -> Any:
+    """A job server of Beam's own. Its start ends with a signal handler, which no thread may set."""
+    server = make(options)
+    servers.callback(server.stop)
+    # Any other fault comes again when Beam starts it.
+    with contextlib.suppress(ValueError):
+        server.start()
+    return server
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ from shardmill.arrow.types import parse_type, schema_from_text
 from shardmill.dataset.folder import DatasetFolder
 from shardmill.dataset.manifest import Manifest
 from shardmill.errors import RecipeError, UsageError, quote
+from shardmill.frameworks import importing
 from shardmill.pipelines.inputs import Inputs
 from shardmill.pipelines.replacing import refuse_other_recipe
 from shardmill.pipelines.runners.options import Runner
@@ -27,6 +28,14 @@ def check_stream(recipe: Recipe, settings: Settings, runner: Runner) -> None:
             "--overwrite empties a stream's dataset at once, though this job is only to be staged. "
             "Leave it out, or choose another output path."
         )
+    if not (runner.is_local or runner.is_dataflow):
+        with importing():
+            from shardmill.pipelines.runners.remote import is_spark
+        if is_spark(runner):
+            raise UsageError(
+                "Beam's runner for Spark cannot pause a step that never ends, so it cannot run a "
+                "stream. Use Flink or Dataflow, or leave out Beam's flags."
+            )
     if runner.is_local and runner.flags.direct_running_mode == "multi_processing":
         raise UsageError(
             "a local stream runs in one process, where Ctrl-C reaches it. Leave out "

@@ -1,13 +1,17 @@
 """A stream on another runner: a splittable DoFn that never ends. Importing it imports Beam."""
 
 import sys
+import threading
 from typing import Any
 
 import apache_beam as beam
 from apache_beam.io.restriction_trackers import OffsetRange, OffsetRestrictionTracker
 
+from shardmill.chunks import Counts
 from shardmill.pipelines.runners.feedback import count_rows, passing_errors_on
 from shardmill.pipelines.stream.worker import StreamJob, StreamWorker
+
+IDLE_SECONDS = 15
 
 
 def stream_step(job: StreamJob, error_file: str, _: Any, state: Any, __: str) -> Any:
@@ -47,6 +51,7 @@ class _MicroBatches(beam.DoFn):
 
     def setup(self) -> None:
         self._writers: dict[int, StreamWorker] = {}
+        self._idle: dict[int, threading.Timer] = {}
 
     @beam.DoFn.unbounded_per_element()
     def process(  # type: ignore[no-untyped-def]
@@ -56,12 +61,31 @@ class _MicroBatches(beam.DoFn):
     ):
         if rounds.try_claim(rounds.current_restriction().start):
             with passing_errors_on(self._job.run_id, self._error_file):
-                if number not in self._writers:
-                    self._writers[number] = StreamWorker(self._job, number)
-                counts = self._writers[number].step()
+                counts = self._step(number)
             count_rows(counts.read, counts)
             rounds.defer_remainder()
 
+    def _step(self, number: int) -> Counts:
+        """A runner does not say when it moves a worker, whose feeds would keep their messages."""
+        self._wake(number)
+        if number not in self._writers:
+            self._writers[number] = StreamWorker(self._job, number)
+        try:
+            return self._writers[number].step()
+        finally:
+            timer = self._idle[number] = threading.Timer(
+                IDLE_SECONDS, self._writers[number].close_feeds
+            )
+            timer.daemon = True
+            timer.start()
+
+    def _wake(self, number: int) -> None:
+        if timer := self._idle.pop(number, None):
+            timer.cancel()
+            timer.join()
+
     def teardown(self) -> None:
+        for number in list(self._idle):
+            self._wake(number)
         for writer in self._writers.values():
             writer.close()

@@ -49,6 +49,8 @@ from shardmill.storage import FileInfo
 from shardmill.transforms import sharing
 
 _REMOTE_WORKERS = 4
+_FLUSH_ON_FLINK = "--finish_bundle_before_checkpointing"
+"""Or what a step gives during a checkpoint waits for its next element, which never comes."""
 
 
 def run_stream(
@@ -178,7 +180,8 @@ def _stream(
             threads=settings.workers if runner.is_local else None,
         )
         if not runner.is_local:
-            runner = Runner([*runner.beam_args, "--streaming"])
+            more = [] if runner.is_dataflow else [_FLUSH_ON_FLINK]
+            runner = Runner([*runner.beam_args, "--streaming", *more])
         launcher = Launcher(runner, 1, monitor, settings.on_progress, folder, dependencies_of(plan))
         launcher.run([_stage(job, launcher)], State())
 

@@ -114,11 +114,11 @@ class StreamWorker:
         finally:
             pending.discard()
             if not is_committed:
-                self._close_feeds()
+                self.close_feeds()
         return pending.counts if is_committed else Counts()
 
     def close(self) -> None:
-        self._close_feeds()
+        self.close_feeds()
         self._pool.shutdown()
         self._compactor.close()
 
@@ -132,7 +132,8 @@ class StreamWorker:
         self._watermarks = Watermarks(window, committed) if window else None
         job.open_feeds(self._number, committed, self._feeds)
 
-    def _close_feeds(self) -> None:
+    def close_feeds(self) -> None:
+        """They give back what they hold. The next step opens them again."""
         while self._feeds:
             self._feeds.popitem()[1].close()
 

@@ -28,6 +28,14 @@ def credentials_for(service: str, emulator_variable: str) -> Any:
         ) from None
 
 
+def login_may_recover(error: Exception) -> bool:
+    """On Google's machines a token comes from the metadata server, which may be away."""
+    from google.auth.exceptions import TransportError
+
+    causes = error, error.__cause__
+    return getattr(error, "retryable", False) or any(isinstance(e, TransportError) for e in causes)
+
+
 def default_project() -> str | None:
     """Call it after `credentials_for`. With an emulator it is only what the environment names."""
     found = _default()[1] if _default.cache_info().currsize else None

@@ -110,7 +110,8 @@ class Proxy:
         schema = {"serialized_schema": rows.schema.serialize().to_pybytes()}
         for sent, start in enumerate(range(request.offset, len(rows), BATCH_ROWS)):
             if fault := self.read_fault(request, sent):
-                context.abort(*fault)
+                context.set_trailing_metadata(fault[2:])
+                context.abort(*fault[:2])
             (batch,) = rows.slice(start, BATCH_ROWS).combine_chunks().to_batches()
             self.batches_sent += 1
             yield types.ReadRowsResponse(

@@ -51,6 +51,8 @@ class Dataflow(Proxy):
         if request.method == "POST":
             self.jobs.append(json.loads(request.body))
             self.on_submit(self.jobs[-1])
+        elif request.method == "PUT":
+            self.state = "JOB_STATE_CANCELLED"
         elif last.endswith("/metrics"):
             found = {"metrics": [m for each in self.counters.items() for m in _metrics(*each)]}
         elif last.endswith("/messages"):

@@ -49,9 +49,9 @@ def wait_until(condition, seconds=120):
 
 
 @contextlib.contextmanager
-def serving(command, *ports, **popen_options):
+def serving(command, *ports, log_to=None, **popen_options):
     """Runs a command until the block ends, and enters it once the ports accept connections."""
-    with tempfile.TemporaryFile() as log:
+    with open(log_to, "a+b") if log_to else tempfile.TemporaryFile() as log:
         process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, **popen_options)
         try:
             wait_until(lambda: process.poll() is not None or all(map(is_listening, ports)))

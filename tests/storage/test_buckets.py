@@ -13,6 +13,8 @@ import warnings
 
 import pytest
 import urllib3
+from google.auth import exceptions as auth
+from google.auth.credentials import AnonymousCredentials
 
 from shardmill import RecipeError, StorageError, storage
 from shardmill.dataset import lock
@@ -254,3 +256,33 @@ def test_a_conditional_write_whose_answer_was_lost_counts_as_done(bucket):
     assert (bucket.get("a"), next(writes)) == (b"ours", 2)
     with pytest.raises(StorageError, match="another program has changed it"):
         storage.store_of(bucket.url).write_if(f"{bucket.url}/a", b"other", "")
+
+
+def test_a_metadata_server_that_is_away_is_waited_for_and_named(gcs, monkeypatch):
+    url, failures = gcs.put("a", b"1"), [3]
+
+    def before_request(*_):
+        failures[0] -= 1
+        if failures[0] >= 0:
+            # As Google's credentials for its own machines do.
+            raise auth.RefreshError("no answer") from auth.TransportError("no answer")
+
+    monkeypatch.setattr(AnonymousCredentials, "before_request", before_request)
+    assert storage.is_file(url)
+    failures[0] = 100
+    with pytest.raises(objects.Unavailable, match="metadata server gives no token"):
+        storage.is_file(url)
+
+
+def test_requests_agree_to_be_billed_only_when_told_to(bucket, monkeypatch):
+    url = bucket.put("in/a", b"1")
+    for payer in ("", "acme"):
+        monkeypatch.setenv("SHARDMILL_REQUESTER_PAYS", payer)
+        paths._store.cache_clear()
+        bucket.proxy.log.clear()
+        assert storage.read_bytes(url) == b"1"
+        assert list(storage.files_under(f"{bucket.url}/in")) == [url]
+        said = [f"{each.path} {each.headers}".lower() for each in bucket.proxy.log]
+        assert {"userproject=acme" in each or "request-payer" in each for each in said} == {
+            bool(payer)
+        }

@@ -9,6 +9,7 @@ from typing import Any
 
 from shardmill import google_cloud
 from shardmill.errors import KeyPath, RecipeError, StorageError, UsageError, printable
+from shardmill.storage.objects import Unavailable
 
 _REST_VARIABLE = "BIGQUERY_EMULATOR_HOST"
 _READ_VARIABLE = "BIGQUERY_STORAGE_EMULATOR_HOST"
@@ -82,13 +83,24 @@ def is_transient(error: Exception) -> bool:
     from google.auth import exceptions as auth
 
     if isinstance(error, auth.GoogleAuthError):
-        return isinstance(error, auth.TransportError) or bool(error.retryable)
+        return google_cloud.login_may_recover(error)
     if isinstance(error, api.GoogleAPICallError):
         # A rate limit comes as 403, and a reset of a stream as INTERNAL, UNKNOWN or CANCELLED.
         kinds = (api.ServerError, api.TooManyRequests, api.Aborted, api.Cancelled)
         return isinstance(error, kinds) or _reason(error) in TRANSIENT_REASONS
     cut_off = requests.exceptions.ChunkedEncodingError
     return isinstance(error, requests.ConnectionError | requests.Timeout | cut_off)
+
+
+def asked_pause(error: Exception) -> float | None:
+    """The seconds after which a throttled read may go on, if the service has named them."""
+    from google.rpc.error_details_pb2 import RetryInfo
+
+    for call in getattr(error, "errors", None) or ():
+        for key, value in getattr(call, "trailing_metadata", tuple)() or ():
+            if key == "google.rpc.retryinfo-bin":
+                return RetryInfo.FromString(value).retry_delay.ToTimedelta().total_seconds()
+    return None
 
 
 @contextlib.contextmanager
@@ -102,7 +114,7 @@ def explaining(action: str, roles: str, at: KeyPath | None = None) -> Iterator[N
     except (api.GoogleAPICallError, auth.GoogleAuthError, OSError) as error:
         problem = f"BigQuery cannot {action}: {message_of(error)}"
         if is_transient(error):
-            raise StorageError(
+            raise Unavailable(
                 f"{problem} Trying again did not help. Check the network and the project's "
                 "quotas, and run again."
             ) from error

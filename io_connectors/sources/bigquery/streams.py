@@ -1,6 +1,9 @@
 """Opens a read session, and reads its streams as Arrow."""
 
 import contextlib
+import functools
+import re
+import time
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +15,7 @@ from shardmill.errors import DataError
 from shardmill.io_connectors.sources.bigquery.client import (
     ONE_TRY,
     SESSION_HOURS,
+    asked_pause,
     explaining,
     is_transient,
     read_client,
@@ -29,6 +33,7 @@ MOST_STREAMS = 1000
 
 _STREAM_BYTES = 64 << 20
 _SECONDS_TO_OPEN = 600
+_LONGEST_PAUSE = 600
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,7 @@ def open_session(
     most_streams: int,
 ) -> list[ReadStream]:
     """Opens a read session and lists its streams. Nothing is billed until rows are read."""
+    from google.api_core.exceptions import GoogleAPICallError
     from google.cloud.bigquery_storage_v1 import types
 
     wanted = min(table.size // _STREAM_BYTES + 1, most_streams)
@@ -77,7 +83,15 @@ def open_session(
     options = ONE_TRY | {"timeout": _SECONDS_TO_OPEN}
     at = ("where",) if where else ()
     with explaining(f"read {label}", READ_ROLES, at), read_client() as client:
-        session = retrying(lambda: client.create_read_session(request, **options), is_transient)
+        create = functools.partial(client.create_read_session, request, **options)
+        try:
+            session = retrying(create, is_transient)
+        except GoogleAPICallError as error:
+            if not re.search("time travel|row.(level.)?access polic", str(error), re.IGNORECASE):
+                raise
+            # Such a table has no earlier moments. A session is still one moment: its own start.
+            del request.read_session.table_modifiers
+            session = retrying(create, is_transient)
     if not session.streams:
         return [ReadStream(label, "", 0)]
     size = (session.estimated_total_bytes_scanned or table.size) // len(session.streams)
@@ -102,7 +116,7 @@ def round_robin(
 
 def _batches(stream: ReadStream) -> Generator[tuple[int, pa.RecordBatch], None, None]:
     """Yields each batch with its row offset. After a transient error it resumes at that offset."""
-    offset, schema, backoff = 0, None, Backoff()
+    offset, schema, backoff, paused = 0, None, Backoff(), 0.0
     with explaining(f"read {stream.label}", READ_ROLES):
         while stream.name:
             try:
@@ -114,6 +128,7 @@ def _batches(stream: ReadStream) -> Generator[tuple[int, pa.RecordBatch], None, 
                             yield offset, _batch(stream, response, schema)
                             offset += response.row_count
                             backoff.progressed()
+                            paused = 0
                         if stream.share < 1 and (
                             response.stats.progress.at_response_end >= stream.share
                         ):
@@ -122,7 +137,9 @@ def _batches(stream: ReadStream) -> Generator[tuple[int, pa.RecordBatch], None, 
             except Exception as error:
                 if "session expired" in str(error).lower():
                     raise _expired(stream) from error
-                if not (is_transient(error) and backoff.wait()):
+                if (pause := asked_pause(error)) and (paused := paused + pause) <= _LONGEST_PAUSE:
+                    time.sleep(pause)
+                elif not (is_transient(error) and backoff.wait()):
                     raise
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -31,6 +31,8 @@ RECEIPTS = f"{INTERNAL}/receipts"
 OWNED = f"{INTERNAL}/owned"
 RETIRED = f"{INTERNAL}/retired"
 PRIVATE = ".shardmill"
+
+_FEWEST_LISTED = 16
 
 RESTORE = "Restore it from a copy, or write the dataset again with --overwrite."
 
@@ -117,6 +119,19 @@ class DatasetFolder:
     def find(self, file: StoredFile) -> str:
         """The path of a file of the right size, also after a later build has retired it."""
         return self.locate(file)[0]
+
+    def find_all(self, files: Collection[StoredFile]) -> None:
+        """Raises unless each is there. One page of a listing answers for a thousand objects."""
+        if self.is_remote and len(files) > _FEWEST_LISTED:
+            folders = {os.path.dirname(file.path) for file in files}
+            sizes = map_waiting(self._sizes_under, sorted(folders))
+            listed = dict(zip(sorted(folders), sizes, strict=True))
+            files = [e for e in files if listed[os.path.dirname(e.path)].get(e.path) != e.size]
+        list((map_waiting if self.is_remote else map)(self.find, files))
+
+    def _sizes_under(self, folder: str) -> dict[str, int]:
+        objects = storage.store_of(self.root).listing(self.path(folder, ""))
+        return {url[len(self.root) + 1 :]: status.size for url, status in objects}
 
     def locate(self, file: StoredFile) -> tuple[str, storage.FileStatus]:
         for path in (self.path(file.path), self.path(RETIRED, file.path)):

@@ -177,7 +177,10 @@ def put_in_place(folder: DatasetFolder, files: Sequence[StoredFile], records: bo
     if folder.is_remote:
         if records:
             record_ownership(folder, staged_objects(folder) & {file.path for file in files})
-        map_waiting(folder.find, files)
+            folder.find_all(files)
+        else:
+            # A few more files are not worth a listing of all.
+            map_waiting(folder.find, files)
         return
     arriving = _arriving(folder, files)
     if records:

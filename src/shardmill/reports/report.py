@@ -129,11 +129,8 @@ def report(
       allow_code: Lets it run the Python functions that the recipe named.
     """
     own = None if recipe is None else Recipe.of(recipe)
-    return Report(
-        gather(
-            DatasetFolder.at(path).root, against and DatasetFolder.at(against).root, allow_code, own
-        )
-    )
+    other = DatasetFolder.at(against).root if against else None
+    return Report(gather(DatasetFolder.at(path).root, other, allow_code, own))
 
 
 def gather(

@@ -13,11 +13,12 @@ from google.auth import exceptions as auth
 from google.cloud.storage import Client
 from google.cloud.storage.exceptions import DataCorruption
 
-from shardmill.google_cloud import credentials_for, tune_storage_client
+from shardmill.google_cloud import credentials_for, login_may_recover, tune_storage_client
 from shardmill.storage.objects import (
     ABSENT,
     CONNECT_SECONDS,
     CONNECTIONS,
+    PAYER_VARIABLE,
     READ_SECONDS,
     FailureKind,
     ObjectStore,
@@ -51,7 +52,7 @@ class GoogleCloudStorage(ObjectStore):
         if isinstance(error, GoogleAPICallError):
             return FailureKind.of_status(int(error.code or 0))
         if isinstance(error, auth.RefreshError | auth.InvalidOperation):
-            return FailureKind.BUSY if error.retryable else FailureKind.DENIED
+            return FailureKind.NO_TOKEN if login_may_recover(error) else FailureKind.DENIED
         return FailureKind.UNREACHABLE if isinstance(error, _BROKEN) else None
 
     def _head(self, bucket: str, key: str) -> FileStatus:
@@ -63,7 +64,12 @@ class GoogleCloudStorage(ObjectStore):
         self, bucket: str, prefix: str, token: str | None, most: int
     ) -> tuple[dict[str, FileStatus], str | None]:
         listing = self._client.list_blobs(
-            bucket, prefix=prefix, page_token=token, page_size=most, fields=_FIELDS, **_ONCE
+            self._bucket(bucket),
+            prefix=prefix,
+            page_token=token,
+            page_size=most,
+            fields=_FIELDS,
+            **_ONCE,
         )
         page = {blob.name: _status(blob) for blob in next(listing.pages)}
         return page, listing.next_page_token
@@ -97,7 +103,10 @@ class GoogleCloudStorage(ObjectStore):
         self._blob(bucket, key).delete(**_ONCE)
 
     def _blob(self, bucket: str, key: str) -> Any:
-        return self._client.bucket(bucket).blob(key)
+        return self._bucket(bucket).blob(key)
+
+    def _bucket(self, name: str) -> Any:
+        return self._client.bucket(name, user_project=os.environ.get(PAYER_VARIABLE) or None)
 
 
 def _status(blob: Any) -> FileStatus:

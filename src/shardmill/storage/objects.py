@@ -21,6 +21,7 @@ ABSENT = ""
 """As a version in a precondition: there must be no such object."""
 
 CONNECT_SECONDS, READ_SECONDS, CONNECTIONS = 5, 60, 64
+PAYER_VARIABLE = "SHARDMILL_REQUESTER_PAYS"
 
 # A service that has never answered is more likely misconfigured than away for a moment.
 _TRIES_AT_FIRST = 4
@@ -93,6 +94,7 @@ class FailureKind(enum.Enum):
     CONFLICT = enum.auto()
     BUSY = enum.auto()
     UNREACHABLE = enum.auto()
+    NO_TOKEN = enum.auto()
     OTHER = enum.auto()
 
     @classmethod
@@ -237,7 +239,7 @@ class ObjectStore(FileSystem):
                 self._has_answered |= fault is not FailureKind.UNREACHABLE
                 is_worth_it = self._has_answered or backoff.failures + 1 < _TRIES_AT_FIRST
                 if not (
-                    fault in (FailureKind.BUSY, FailureKind.UNREACHABLE)
+                    fault in (FailureKind.BUSY, FailureKind.UNREACHABLE, FailureKind.NO_TOKEN)
                     and is_worth_it
                     and backoff.wait()
                 ):
@@ -250,6 +252,16 @@ class ObjectStore(FileSystem):
         start, bucket = f"{printable(url)}: cannot {verb}", quote(_split(url)[0])
         said = printable(" ".join(str(getattr(error, "message", error)).split())[-200:]).rstrip(".")
         match fault:
+            case _ if "requester pays" in said.lower():
+                return StorageError(
+                    f"{start}: whoever reads the bucket {bucket} pays for it. To agree, set "
+                    f"{PAYER_VARIABLE} to the project that is to be billed."
+                )
+            case FailureKind.NO_TOKEN:
+                return Unavailable(
+                    f"{start}: the login service or the machine's metadata server gives no token "
+                    f"({said}). Run again once it is back."
+                )
             case FailureKind.MISSING if verb in ("list", "write"):
                 return Missing(f"{start}: there is no bucket {bucket}. Check its name, or make it.")
             case FailureKind.MISSING:

@@ -1,5 +1,6 @@
 """Amazon S3 and the services that speak its protocol, through boto3."""
 
+import os
 from typing import Any, BinaryIO
 
 import urllib3
@@ -9,6 +10,7 @@ from shardmill.storage.objects import (
     ABSENT,
     CONNECT_SECONDS,
     CONNECTIONS,
+    PAYER_VARIABLE,
     READ_SECONDS,
     FailureKind,
     ObjectStore,
@@ -46,6 +48,8 @@ class S3(ObjectStore):
             if session.get_credentials() is None:
                 raise exceptions.NoCredentialsError()
             self._client = session.client("s3", config=settings)
+            if os.environ.get(PAYER_VARIABLE):
+                self._client.meta.events.register("before-sign.s3", _agree_to_pay)
         except exceptions.BotoCoreError as error:
             raise StorageError(
                 f"An s3:// path needs AWS credentials ({error}). Run `aws configure`, or set "
@@ -107,6 +111,10 @@ class S3(ObjectStore):
 
     def _delete(self, bucket: str, key: str) -> None:
         self._client.delete_object(Bucket=bucket, Key=key)
+
+
+def _agree_to_pay(request: Any, **_: object) -> None:
+    request.headers["x-amz-request-payer"] = "requester"
 
 
 def _status(size: int, found: dict[str, Any]) -> FileStatus:

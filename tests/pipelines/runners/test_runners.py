@@ -9,9 +9,14 @@ from io import BytesIO
 from pathlib import Path
 
 import pytest
+from apache_beam.options.pipeline_options import PipelineOptions
 
 import shardmill
+from shardmill.pipelines import progress
+from shardmill.pipelines.runners import launcher, remote
 from shardmill.pipelines.runners.dependencies import Dependencies, code_to_stage
+from shardmill.pipelines.stages import Map, run_in_threads
+from shardmill.storage.objects import Unavailable
 from tests.services.dataflow import staged_files, work_on
 from tests.services.servers import free_port, serving
 
@@ -125,7 +130,7 @@ def test_a_job_that_is_not_waited_for_says_so(gcs, dataflow, folder, cli):
     ("state", "refusal", "words"),
     [
         ("JOB_STATE_FAILED", None, "the job failed.*logs are at https://console"),
-        ("JOB_STATE_CANCELLED", None, "the job failed.*CANCELLED"),
+        ("JOB_STATE_CANCELLED", None, "the job was cancelled"),
         ("JOB_STATE_DONE", 403, "could not be submitted to DataflowRunner.*403"),
     ],
 )
@@ -133,6 +138,53 @@ def test_a_job_that_does_not_finish_is_an_error(gcs, dataflow, state, refusal, w
     dataflow.state, dataflow.fault = state, lambda request: refusal
     with pytest.raises(shardmill.ShardmillError, match=words):
         shardmill.build(recipe_in(gcs, features={"id": {}}), beam_args=dataflow.flags(gcs))
+
+
+def stream_in(gcs):
+    source = {"watch": {"path": f"{gcs.url}/in/*.jsonl"}}
+    keys = {"columns": {"id": "int64"}, "features": {"id": {}}}
+    return {"sources": [source], "output": {"path": f"{gcs.url}/out"}} | keys
+
+
+@pytest.mark.parametrize("state", ["JOB_STATE_CANCELLED", "JOB_STATE_DRAINED"])
+def test_a_stream_that_is_stopped_has_not_failed(gcs, dataflow, state):
+    dataflow.state = state
+    assert shardmill.build(stream_in(gcs), beam_args=dataflow.flags(gcs)).finished
+
+
+def test_the_launcher_ends_a_stream_that_only_a_person_can_mend(gcs, dataflow, monkeypatch):
+    def fail(job):
+        (run,) = progress._watched
+        error = json.dumps(["DataError", "a.jsonl:1: a new column", []])
+        gcs.put(f"out/_shardmill/staged/spill/{run}.json", error)
+
+    monkeypatch.setattr(remote, "ERROR_SECONDS", 0.05)
+    dataflow.state, dataflow.on_submit = "JOB_STATE_RUNNING", fail
+    with pytest.raises(shardmill.DataError, match="a new column"):
+        shardmill.build(stream_in(gcs), beam_args=dataflow.flags(gcs))
+    assert dataflow.state == "JOB_STATE_CANCELLED"
+
+
+def test_an_image_of_the_users_needs_no_pins(folder):
+    options = PipelineOptions(["--environment_type=DOCKER", "--environment_config=acme/worker"])
+    remote.stage_dependencies(options, Dependencies(), str(folder))
+    assert os.listdir(folder) == [f"shardmill-{shardmill.__version__}-py3-none-any.whl"]
+
+
+def test_a_worker_leaves_a_passing_fault_to_its_runner(gcs, monkeypatch):
+    def elsewhere(stages, state, *_):
+        """A runner's retries, in a process that is not the launcher's."""
+        with monkeypatch.context() as patch:
+            patch.setattr(progress, "_watched", {})
+            gcs.proxy.fault = lambda request: 503 if "2.csv" in request.path else None
+            with pytest.raises(Unavailable) as raised:
+                run_in_threads(stages[: list(map(type, stages)).index(Map) + 1], state)
+            gcs.proxy.fault = lambda request: None
+            assert "2.csv" in str(raised.value)
+            return run_in_threads(stages, state)
+
+    monkeypatch.setattr(launcher, "run_in_threads", elsewhere)
+    assert shardmill.build(recipe_in(gcs, features={"id": {}})).rows_written == 600
 
 
 def test_a_job_that_cannot_be_followed_is_not_said_to_have_failed(gcs, dataflow, folder, cli):

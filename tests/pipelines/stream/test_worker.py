@@ -18,6 +18,7 @@ from shardmill.pipelines.stream import start as starting
 from shardmill.pipelines.stream.worker import StreamWorker
 from tests.dataset.datasets import ids_of, problems_of
 from tests.pipelines.stream.running import rows_read
+from tests.services.servers import wait_until
 
 
 @pytest.fixture
@@ -108,3 +109,21 @@ def test_the_step_for_remote_runners_goes_on_after_each_commit(gcs, start, monke
     with pytest.raises(shardmill.DataError, match="enough"), Pipeline(FnApiRunner()) as steps:
         steps | beam.Create([0, 1]) | beam.ParDo(endless._MicroBatches(job))
     assert ids_of(job.folder.root) == [0, 1, 2, 3]
+
+
+def test_a_worker_that_the_runner_has_moved_gives_its_messages_back(pubsub, gcs, monkeypatch):
+    jobs, output = [], {"path": f"{gcs.url}/data/out", "roll_age": 0.05}
+    monkeypatch.setattr(starting, "run_until_stopped", lambda job, *_: jobs.append(job))
+    monkeypatch.setattr(endless, "IDLE_SECONDS", 0.5)
+    keys = {"columns": {"id": "int64"}, "features": {"id": {}}, "output": output}
+    shardmill.build({"sources": [pubsub.source()]} | keys)
+    old, new = (endless._MicroBatches(jobs[0]) for _ in range(2))
+    old.setup()
+    new.setup()
+    old._step(0)
+    # The pulls that it has left open get these.
+    pubsub.send([json.dumps({"id": n}).encode() for n in range(5)])
+    wait_until(lambda: new._step(0) and rows_read(output["path"]) == 5, 20)
+    old.teardown()
+    new.teardown()
+    assert sorted(ids_of(output["path"])) == list(range(5))

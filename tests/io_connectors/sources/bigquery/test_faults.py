@@ -2,6 +2,7 @@ import itertools
 import os
 
 import pytest
+from google.rpc.error_details_pb2 import RetryInfo
 from grpc import StatusCode
 
 from shardmill import google_cloud
@@ -106,3 +107,18 @@ def test_half_an_emulator_is_refused(reviews, monkeypatch, cli):
     result = cli("check", saved({"table": reviews}))
     assert result.code == 2
     assert "BIGQUERY_STORAGE_EMULATOR_HOST is not" in result.err
+
+
+def test_a_throttled_read_waits_as_it_is_told_and_uses_up_no_tries(reviews, proxy):
+    pause = RetryInfo(retry_delay={"nanos": 1_000_000}).SerializeToString()
+    throttled = [(StatusCode.RESOURCE_EXHAUSTED, "quota", ("google.rpc.retryinfo-bin", pause))] * 20
+    proxy.read_fault, proxy.stream_count = lambda *_: throttled and throttled.pop(), 1
+    assert built({"table": reviews}) == REVIEWS
+    assert len(proxy.reads) == 21
+
+
+def test_a_table_with_row_policies_is_read_as_it_is_now(reviews, proxy):
+    said = "Time travel on table reviews is forbidden as it has (or has had) row access policies."
+    proxy.session_faults = [(StatusCode.PERMISSION_DENIED, said)]
+    assert built({"table": reviews}) == REVIEWS
+    assert ["table_modifiers" in each.read_session for each in proxy.sessions] == [True, False]

@@ -40,14 +40,8 @@ OUTPUTS = [
 FILES, ROWS = 4, 300
 _CHANGES = ("open", "os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.link")
 
-# Forked from a process that has done the imports, a run spends its time on the work.
-PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(
-    [
-        *(f"shardmill.pipelines.{name}" for name in ("build", "copy", "stream.start")),
-        *("shardmill.dataset.verify", "benchmarks.measuring", "pyarrow.parquet", "numba", "duckdb"),
-    ]
-)
+# Forked from a process that has run the same job, a run spends no time on imports and kernels.
+PROCESSES = multiprocessing.get_context("fork")
 
 
 class Build:
@@ -209,8 +203,11 @@ def attempt(scene, fault=None, at=0, delay=0.0):
     return bool(code), count.value
 
 
-def play(scene, kills, seeded):
-    tally, changes = collections.Counter(), attempt(scene)[1]
+def play(scene, twin, kills, seeded):
+    """`twin` shows how many changes a run makes, so that the first build can be killed too."""
+    twin.run()
+    twin.change(seeded)
+    tally, changes = collections.Counter(), attempt(twin)[1]
     while tally["kill"] < kills:
         earlier = scene.found()
         scene.change(seeded)
@@ -232,8 +229,9 @@ def tally_of(name, kills, seed):
     with tempfile.TemporaryDirectory() as folder:
         # Short plays keep the datasets small.
         for number, start in enumerate(range(0, kills, 10)):
-            scene = SCENES[name](Path(folder, f"{name}-{number}"), OUTPUTS[number % len(OUTPUTS)])
-            total.update(play(scene, min(10, kills - start), seeded))
+            output = OUTPUTS[number % len(OUTPUTS)]
+            pair = (SCENES[name](Path(folder, f"{name}-{number}{n}"), output) for n in "ab")
+            total.update(play(*pair, min(10, kills - start), seeded))
     return total
 
 

@@ -13,7 +13,7 @@ ENGINES ?= flink kafka spark prism
 BEAM_GO := github.com/apache/beam/sdks/v2
 BEAM_VERSION := v$(shell sed -n 's/^apache-beam==//p' requirements.txt)
 
-.PHONY: install demo test cluster-test quick lint bench pins
+.PHONY: install demo test cluster-test lowest-test quick lint bench pins
 
 install: .venv/installed
 
@@ -27,6 +27,17 @@ test: $(FOR_TESTS)
 
 cluster-test: $(FOR_TESTS) .venv/cluster/container $(ENGINES:%=.venv/cluster/%)
 	$(BIN)/pytest $(ENGINES:%=tests/cluster/test_%.py) $(ARGS)
+
+# The oldest versions that setup.py allows go in front of the pinned ones.
+lowest-test: $(FOR_TESTS)
+	rm -rf .venv/lowest && mkdir .venv/lowest
+	$(PIP) freeze | tr 'A-Z_' 'a-z-' > .venv/lowest/pinned.txt
+	$(BIN)/uv pip compile --quiet --no-header --no-annotate --resolution lowest-direct setup.py \
+	    $(addprefix --extra ,avro delta excel iceberg kafka s3 sql) \
+	    | grep -vxFf .venv/lowest/pinned.txt > .venv/lowest/lowest.txt
+	$(PIP) $(INSTALL) --target .venv/lowest -r .venv/lowest/lowest.txt
+	PYTHONPATH=$(CURDIR)/.venv/lowest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+	    $(BIN)/pytest -p xdist --numprocesses auto --dist loadfile $(or $(ARGS),-m quick)
 
 quick: $(FOR_TESTS)
 	$(BIN)/pytest --numprocesses auto --dist loadfile -m quick $(ARGS)

@@ -41,7 +41,7 @@ PROJECT = dict(  # noqa: C408
     install_requires=[
         "apache-beam[gcp]>=2.78,<3",
         "array-record>=0.10,<1; sys_platform == 'linux' or platform_machine == 'arm64'",
-        "cachetools>=5.5,<8",
+        "cachetools>=6.0,<8",
         "charset-normalizer>=3.3,<4",
         "cloudpickle>=3.1,<4",
         "duckdb>=2,<3",

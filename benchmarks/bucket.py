@@ -4,46 +4,18 @@ python -m benchmarks.bucket [--megabytes 600]
 """
 
 import argparse
-import os
-import re
 import shutil
 import time
-from urllib.parse import unquote, urlsplit
 
 import numpy as np
 import pyarrow as pa
 
 import shardmill
 from benchmarks.measuring import WORK, print_machine, print_table, remove_output
-from shardmill.io_connectors.formats.blocks import PAGES
-from tests.services.proxy import Proxy, Reply, refusal
+from benchmarks.slow_bucket import URL, SlowBucket
 
 DATASET, CACHE = WORK / "bucket", WORK / "bucket-cache"
-DELAY, TOKENS = 0.03, 512
-
-
-class SlowBucket(Proxy):
-    """Serves a folder as S3 does. An emulator would take the cores that the loader needs."""
-
-    def __init__(self):
-        super().__init__(None)
-        self.bytes_sent = 0
-
-    def answer(self, request):
-        time.sleep(DELAY)
-        path = WORK / unquote(urlsplit(request.path).path).lstrip("/")
-        if not path.is_file():
-            return refusal(404)
-        size = path.stat().st_size
-        headers = {"ETag": '"1"', "Last-Modified": "Mon, 01 Jan 2024 00:00:00 GMT"}
-        if request.method == "HEAD":
-            return Reply(200, b"", headers | {"Content-Length": size})
-        span = re.fullmatch(r"bytes=(\d+)-(\d+)", request.headers.get("Range", ""))
-        first, last = map(int, span.groups()) if span else (0, size - 1)
-        with path.open("rb") as file:
-            data = os.pread(file.fileno(), last + 1 - first, first)
-        self.bytes_sent += len(data)
-        return Reply(206 if span else 200, data, headers)
+TOKENS = 512
 
 
 def build(megabytes):
@@ -52,7 +24,8 @@ def build(megabytes):
     table = pa.table({"tokens": pa.FixedSizeListArray.from_arrays(values, TOKENS)})
     remove_output(DATASET)
     shardmill.build({"sources": [table], "output": {"path": str(DATASET)}})
-    return sum(each.stat().st_size for each in DATASET.rglob("*") if each.is_file())
+    files = (each for each in DATASET.rglob("*") if each.is_file())
+    return {str(each.relative_to(WORK)): each.read_bytes() for each in files}
 
 
 def epoch(rows):
@@ -64,22 +37,22 @@ def epoch(rows):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=600)
-    size, found = build(parser.parse_args().megabytes), []
+    objects, found = build(parser.parse_args().megabytes), []
     orders = {
         "In order": lambda rows, seed: rows,
         "`shuffle()`": lambda rows, seed: rows.shuffle(seed),
         '`shuffle(block_size="4MiB")`': lambda rows, seed: rows.shuffle(seed, block_size="4MiB"),
     }
-    with SlowBucket().running() as bucket:
-        keys = dict.fromkeys(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"), "anonymous")
-        os.environ.update(keys, AWS_ENDPOINT_URL=bucket.url, AWS_DEFAULT_REGION="us-east-1")
+    size = sum(map(len, objects.values()))
+    with SlowBucket(objects.items()).running() as bucket:
         for name, order in orders.items():
             shutil.rmtree(CACHE, ignore_errors=True)
-            PAGES.clear()
-            bucket.bytes_sent = 0
-            remote = shardmill.open(f"s3://{DATASET.name}", cache_dir=CACHE, cache_size="2GB")
-            first, sent = epoch(order(remote, 0)), bucket.bytes_sent
-            second, disk = (epoch(order(each, 1)) for each in (remote, shardmill.open(DATASET)))
+            before = bucket.counts[1]
+            remote = shardmill.open(f"{URL}/{DATASET.name}", cache_dir=CACHE, cache_size="2GB")
+            first, sent = epoch(order(remote, 0)), bucket.counts[1] - before
+            both = remote, shardmill.open(DATASET)
+            runs = [[epoch(order(each, seed)) for each in both] for seed in (1, 2, 3)]
+            second, disk = (sorted(own)[1] for own in zip(*runs, strict=True))
             assert first[1] == second[1] == disk[1]
             speeds = (f"{disk[0] / each[0]:.2f}×" for each in (first, second))
             found.append([name, f"{disk[0]:.1f} s", *speeds, f"{sent / size:.3f}×"])

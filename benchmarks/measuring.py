@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,7 +34,10 @@ class Run:
         return f"{self.peak_bytes / 1e9:.2f} GB"
 
 
-def measure(command: Sequence[object], cores: Sequence[int] | None = None) -> Run:
+def measure(
+    command: Sequence[object], cores: Sequence[int] | None = None, until: Callable[[], bool] = bool
+) -> Run:
+    """Kills the command once `until` gives True."""
     pin = (lambda: os.sched_setaffinity(0, cores)) if cores else None
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         started, peak = time.perf_counter(), 0
@@ -45,11 +48,13 @@ def measure(command: Sequence[object], cores: Sequence[int] | None = None) -> Ru
             with contextlib.suppress(psutil.Error):
                 family = [process, *process.children(recursive=True)]
                 peak = max(peak, sum(each.memory_info().rss for each in family))
+                if until():
+                    process.kill()
             time.sleep(0.05)
         seconds, (_, status, usage) = time.perf_counter() - started, ended
         output.seek(0)
         errors.seek(0)
-        if status:
+        if status and not until():
             raise subprocess.SubprocessError(f"{command} failed:\n{errors.read()[-3000:]}")
         # Not ru_maxrss, which starts at the size of the process that measures.
         return Run(seconds, usage.ru_utime + usage.ru_stime, peak, output.read())

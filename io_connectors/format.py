@@ -39,6 +39,9 @@ class ShardWriter(abc.ABC):
 class ShardBytes(abc.ABC):
     """A shard's content, read from a disk or fetched from object storage as it is needed."""
 
+    may_wait = False
+    """Whether the next read is likely to need a request."""
+
     @abc.abstractmethod
     def __len__(self) -> int: ...
 
@@ -60,6 +63,9 @@ class ShardBytes(abc.ABC):
 
     def release(self) -> None:  # noqa: B027 - only a file on a disk holds anything
         """Called after each read, to close the file or take its mapped pages out of memory."""
+
+    def forget(self) -> None:  # noqa: B027 - only what was fetched has a copy
+        """Drops any cached copy."""
 
 
 class ShardReader(Protocol):

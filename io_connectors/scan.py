@@ -9,6 +9,7 @@ import pyarrow as pa
 from shardmill.arrow.types import common_type, is_text, schema_from_text, schema_to_text, type_name
 from shardmill.chunks import Chunk
 from shardmill.errors import RecipeError, ShardmillError, did_you_mean, list_names, quote, under
+from shardmill.io_connectors.files.source import whole_file
 from shardmill.io_connectors.files.splits import without_repeated_files
 from shardmill.io_connectors.source import (
     Partition,
@@ -18,7 +19,8 @@ from shardmill.io_connectors.source import (
     Survey,
     SurveyRevised,
 )
-from shardmill.limits import BATCH_BYTES
+from shardmill.limits import BATCH_BYTES, TASKS_WANTED
+from shardmill.storage.prefetch import each_holding, fetch_ahead, holding
 
 
 def column_names(surveys: Sequence[Survey]) -> list[str]:
@@ -70,7 +72,6 @@ def _settle_column(name: str, offers: list[tuple[Source[Any], pa.DataType]]) -> 
 SEARCH_BYTES = 256 << 20
 """How far a source is searched for a column that its sample lacks."""
 
-_TASKS_WANTED = 32
 _SMALLEST_TASK = 8 << 20
 _COST_OF_A_PARTITION = 2 << 10
 
@@ -122,18 +123,24 @@ class SummaryLost(ShardmillError):
 def make_tasks(partitions: Sequence[Sequence[Partition]], largest: int) -> list[Task]:
     """Groups partitions by their sizes alone, so that no result depends on the workers."""
     costs = [[each.size + _COST_OF_A_PARTITION for each in own] for own in partitions]
-    target = max(min(sum(map(sum, costs)) // _TASKS_WANTED, largest), _SMALLEST_TASK)
+    target = max(min(sum(map(sum, costs)) // TASKS_WANTED, largest), _SMALLEST_TASK)
     tasks: list[Task] = []
     first = 0
     for source, own in enumerate(partitions):
         start = size = 0
         for stop, cost in enumerate(costs[source], 1):
             size += cost
-            if stop == len(own) or size + costs[source][stop] / 2 > target:
+            is_full = stop < len(own) and size + costs[source][stop] / 2 > target
+            if stop == len(own) or (is_full and not _follows(own[stop])):
                 tasks.append(Task(len(tasks), source, first + start, tuple(own[start:stop])))
                 start, size = stop, 0
         first += len(own)
     return tasks
+
+
+def _follows(partition: Partition) -> bool:
+    """Whether it costs much more in another task than that of the partition before."""
+    return getattr(partition, "follows", False)
 
 
 def list_partitions(sources: Sequence[Source[Any]], base: str) -> list[Sequence[Partition]]:
@@ -209,14 +216,17 @@ class Scan:
         When a row needs a wider type, it first looks through the rest of the task and any `later`
         partitions, so that one `TypesWidened` tells all and the run starts again only once.
         """
-        for position, partition in enumerate(task.partitions):
+        fetched = fetch_ahead(list(map(whole_file, task.partitions)))
+        for position, (partition, held) in enumerate(zip(task.partitions, fetched, strict=True)):
             try:
-                for chunk in self._read(task.source, partition):
+                for chunk in each_holding(held, self._read(task.source, partition)):
                     yield position, chunk
             except SurveyRevised as revision:
                 scan = self.revised(task.source, revision.survey)
-                for other in (*task.partitions[position:], *later):
-                    scan = scan.surveyed_through(task.source, other)
+                rest = (*task.partitions[position:], *later)
+                for other, own in zip(rest, fetch_ahead(list(map(whole_file, rest))), strict=True):
+                    with holding(own):
+                        scan = scan.surveyed_through(task.source, other)
                 raise TypesWidened(scan.surveys) from None
 
     def read_rows(self, task: Task, later: Sequence[Partition] = ()) -> Iterator[Chunk]:

@@ -232,6 +232,7 @@ class Source(Plugin, Generic[P]):
 
     @property
     def divides(self) -> bool:
+        """Whether `divide` gives other parts than the listed ones, which differ between runs."""
         return type(self).divide is not Source.divide
 
     def head(self, partition: P, size: int) -> P:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from shardmill.dataset.folder import DatasetFolder
+from shardmill.dataset.folder import JOBS, DatasetFolder
 from shardmill.errors import RecipeError, UsageError, quote
 from shardmill.io_connectors.format import Sink
 from shardmill.io_connectors.output import Output
@@ -152,7 +152,15 @@ class Copier:
             needs = Dependencies(
                 frozenset({type(targets[0].sink).__module__}), "", packages_for(*roots)
             )
-            launcher = Launcher(runner, self.workers, monitor, self.on_progress, outputs[0], needs)
+            launcher = Launcher(
+                runner,
+                self.workers,
+                monitor,
+                self.on_progress,
+                outputs[0],
+                needs,
+                outputs[0].path(JOBS),
+            )
             launcher.run(stages, State(regrouping=plan))
             seconds = time.monotonic() - self.started
             if monitor.is_detached:

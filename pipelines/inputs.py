@@ -346,6 +346,12 @@ class Inputs:
     def divided(self) -> Sequence[Sequence[Partition]]:
         return [self.divide(number) for number in range(len(self.partitions))]
 
+    @property
+    def sampled(self) -> Sequence[Sequence[Partition]]:
+        """`divided`, without what would only pay off in a whole pass."""
+        own = enumerate(self.recipe.sources)
+        return [self.divide(n) if source.divides else self.partitions[n] for n, source in own]
+
     @functools.cached_property
     def costs(self) -> Sequence[Cost | None]:
         """For each of `all_sources`."""

@@ -60,7 +60,7 @@ class SplitRows:
 
     @property
     def key(self) -> str:
-        files = [shard.data.sha256 for shard in self.rows.shards]
+        files = self.rows.shards.texts("data.sha256")
         return digest(files, schema_to_text(self.rows.schema), self.split, self.seed)
 
     def positions(self, rows: Ints) -> Ints:

@@ -151,7 +151,7 @@ def _with_joined_rows(plan: Plan) -> Plan:
 
 
 def _first_rows(size: int, plan: Plan) -> SourceSample:
-    sample, tasks = SourceSample(plan), make_tasks(plan.inputs.divided, largest=0)
+    sample, tasks = SourceSample(plan), make_tasks(plan.inputs.sampled, largest=0)
     by_source = [list(own) for _, own in itertools.groupby(tasks, lambda task: task.source)]
     sample.read_ahead(by_source, size := size // len(plan.scan.sources))
     for own in by_source:
@@ -180,7 +180,7 @@ def take_spread_sample(plan: Plan, size: int) -> tuple[SourceSample, Array, floa
 
 
 def _spread_sample(size: int, plan: Plan) -> tuple[SourceSample, Array, float]:
-    tasks = make_tasks(plan.inputs.divided, largest=0)
+    tasks = make_tasks(plan.inputs.sampled, largest=0)
     by_source = [list(own) for _, own in itertools.groupby(tasks, lambda task: task.source)]
     sample, weights, read = SourceSample(plan), [np.zeros(0)], 0
     sample.read_ahead(spread := [_spread(plan, own) for own in by_source])

@@ -1,11 +1,11 @@
 """Cuts a run into tasks, and keeps those of an earlier build whose shards still hold."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from shardmill.io_connectors.scan import Task, make_tasks
 from shardmill.io_connectors.source import Partition
 from shardmill.pipelines.plan import Plan
-from shardmill.pipelines.write import Target
+from shardmill.pipelines.write import EarlierTask, Target
 from shardmill.recipe.model import Recipe
 
 _SHARDS_PER_TASK = 4
@@ -22,9 +22,21 @@ def _largest_task(recipe: Recipe) -> int:
 
 
 def tasks_for(target: Target, plan: Plan) -> list[Task]:
-    """A new fit changes every row, so then nothing is kept, and the result is a first build's."""
+    earlier = target.committed_receipts()
+
+    def with_receipt(task: Task) -> Task:
+        marks = tuple(target.mark_of(task.source, each) for each in task.partitions)
+        return EarlierTask(**vars(task), receipt=earlier[marks]) if marks in earlier else task
+
+    # A new fit changes every row, so then the result is a first build's.
+    kept = earlier.keys() if target.is_frozen or not plan.is_fitted else ()
+    tasks = _cut(target, plan, kept)
+    return list(map(with_receipt, tasks)) if earlier else tasks
+
+
+def _cut(target: Target, plan: Plan, earlier: Collection[tuple[str, ...]]) -> list[Task]:
+    """`earlier` has the marks of the partitions that are to stay together."""
     largest, partitions = _largest_task(plan.recipe), plan.inputs.divided
-    earlier = target.committed_receipts() if target.is_frozen or not plan.is_fitted else {}
     if not earlier:
         return make_tasks(partitions, largest)
     # The ids by which keyed steps know rows count on a task's partitions being neighbours.

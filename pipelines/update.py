@@ -207,7 +207,7 @@ class Update:
         if not contents or contents.sources_key not in (key, key.removesuffix(_FROZEN)):
             return False
         try:
-            receipts = self.folder.receipts(earlier)
+            receipts = self.folder.each_receipt(earlier)
             self.folder.find_all([file for receipt in receipts for file in receipt.files()])
             for file in earlier.files():
                 self.folder.check(file)
@@ -292,7 +292,9 @@ class Update:
             recalled = RecalledPartitions.of(job, plan, fits=fit is None)
             stages = self._stages(job, self._target(earlier), recalled.tasks(), fits=fit is None)
             how = settings.workers, monitor, settings.on_progress, self.folder
-            launcher = Launcher(Runner(settings.beam_args), *how, dependencies_of(plan))
+            launcher = Launcher(
+                Runner(settings.beam_args), *how, dependencies_of(plan), self._cache.jobs
+            )
             try:
                 with recalled.fitting():
                     launcher.run(stages, State(plan.schema, known=plan.inputs.known_ahead, fit=fit))

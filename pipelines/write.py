@@ -81,6 +81,13 @@ class Target:
         return {}
 
 
+@dataclass(frozen=True)
+class EarlierTask(Task):
+    """Its receipt travels with it, so that no worker has to read those of the whole dataset."""
+
+    receipt: Receipt
+
+
 def mark_of(salt: str, source: int, partition: Partition) -> str:
     return digest(source, salt + partition.fingerprint)[:16]
 
@@ -143,7 +150,8 @@ class _TaskWriter:
         )
         made_of = {"partitions": marks, "duplicates": found, "code": target.code}
         blank = Receipt(key=key, counts=Counts()).model_copy(update=made_of)
-        if receipt := self._finished_before(blank, fit):
+        committed = task.receipt if isinstance(task, EarlierTask) else None
+        if receipt := self._finished_before(committed, blank, fit):
             kept = load_examples(job.cache, key) if receipt.counts.filtered else ()
             tally.add_known(receipt.counts.model_copy(update={"examples": kept}), None)
             return receipt, {}
@@ -152,10 +160,10 @@ class _TaskWriter:
         save_receipt(target.folder, receipt)
         return receipt, drift
 
-    def _finished_before(self, wanted: Receipt, fit: StoredFit) -> Receipt | None:
+    def _finished_before(
+        self, committed: Receipt | None, wanted: Receipt, fit: StoredFit
+    ) -> Receipt | None:
         job, target = self.job, self.target
-        receipts = shared(f"{job.run_id} receipts", target.committed_receipts)
-        committed = receipts.get(wanted.partitions)
         if committed and committed.key != wanted.key:
             # Freezing declares the columns' types, which changes the key and none of the rows.
             earlier = target.earlier and target.earlier.transform

@@ -57,6 +57,13 @@ class FilePartition:
         return f"{self.label}-{self.stop}:{self.file.version}{columns}"
 
 
+def whole_file(partition: Partition) -> FileInfo | None:
+    """The file that a partition is all of, if there is one."""
+    if isinstance(partition, FilePartition) and not partition.start and partition.stop is None:
+        return partition.file
+    return None
+
+
 def left_out_note(names: Sequence[str], kind: str) -> str:
     return f"{count_of(len(names), 'file')} left out as not {kind}: {list_names(names)}"
 

@@ -139,9 +139,12 @@ class BlockCutter:
 
 def by_block(rows: Ints, starts: Ints) -> Iterator[tuple[int, Ints]]:
     """Groups sorted rows by block. `starts` has each block's first row, then the number of rows."""
-    cuts = np.searchsorted(rows, starts)
-    for block in np.flatnonzero(np.diff(cuts)).tolist():
-        yield block, rows[cuts[block] : cuts[block + 1]]
+    if len(rows) < len(starts):
+        blocks = np.unique(np.searchsorted(starts, rows, "right") - 1)
+        cuts = np.searchsorted(rows, starts[blocks]).tolist()
+        return zip(blocks.tolist(), np.split(rows, cuts[1:]), strict=False)
+    ends = np.searchsorted(rows, starts)
+    return ((n, rows[ends[n] : ends[n + 1]]) for n in np.flatnonzero(np.diff(ends)).tolist())
 
 
 class SharedCache:
@@ -166,6 +169,10 @@ class SharedCache:
     def find(self, key: Hashable) -> Any:
         with self._lock:
             return self._entries[key][0] if key in self._entries else None
+
+    def drop(self, key: Hashable) -> None:
+        with self._lock:
+            self._entries.pop(key, None)
 
     def keep(self, key: Hashable, value: Any, size: int) -> None:
         if size <= self._max_bytes:

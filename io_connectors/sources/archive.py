@@ -2,12 +2,15 @@
 
 import bisect
 import contextlib
-import functools
 import itertools
+import json
+import threading
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
+import cachetools
 import pyarrow as pa
 
 from shardmill.chunks import Chunk, Fault, Origin
@@ -24,8 +27,9 @@ from shardmill.io_connectors.files.archives import (
 from shardmill.io_connectors.files.compression import compression_of, open_decompressed
 from shardmill.io_connectors.files.source import FilePartition, sample_files
 from shardmill.io_connectors.source import Reading, Request, Survey
-from shardmill.limits import BATCH_BYTES
-from shardmill.storage import FileInfo, is_marker, is_side_file, shown
+from shardmill.limits import BATCH_BYTES, TASKS_WANTED
+from shardmill.storage import FileInfo, is_marker, is_side_file, is_url, shown
+from shardmill.threads import map_ahead, usable_cores
 
 _KEY = "__key__"
 _MEMBERS_SAMPLED = 1000
@@ -33,6 +37,8 @@ _CELL_BYTES = 64
 
 Entry = tuple[str, str, Member]
 """A member with its stem and its extension."""
+Share = tuple[int, list[list[Entry]], list[str]]
+"""How many rows come before a partition, its own, and for the first one all extensions."""
 
 
 @dataclass
@@ -43,6 +49,20 @@ class _Sample:
     contents: dict[str, bytes] = field(default_factory=dict)
     size: int = 0
     fault: Fault | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class _Range(FilePartition):
+    """A part of a remote archive."""
+
+    follows: bool = False
+    """It stays in the task of the part before, whose worker has the index."""
+    index: bytes = b""
+    """Otherwise its own share of that, from the launcher."""
+
+    @classmethod
+    def of(cls, part: FilePartition, **more: Any) -> "_Range":
+        return cls(part.file, part.size, part.start, part.stop, part.note, part.split, **more)
 
 
 class Archive(ColumnSource):
@@ -63,6 +83,30 @@ class Archive(ColumnSource):
         if self.partition_count(file.size) > 1 and not compression_of(file.path):
             return self.byte_ranges(file)
         return super().cut(file)
+
+    def divide(self, partitions: Sequence[FilePartition], request: Request) -> list[FilePartition]:
+        """Finding a tar's members takes reading it, which only one machine should have to do.
+
+        So one worker gets all of a remote archive, unless it is so much of the data that the job
+        would wait for that one. The launcher then finds the members, and each worker reads a range.
+        """
+        share = sum(each.size for each in partitions) / TASKS_WANTED
+
+        def divided(parts: list[FilePartition]) -> Sequence[FilePartition]:
+            if len(parts) == 1 or not is_url(parts[0].file.path):
+                return parts
+            if parts[0].file.size <= share:
+                return [_Range.of(each, follows=bool(each.start)) for each in parts]
+            groups = _read_index(parts[0].file)
+            return [_Range.of(each, index=_packed(_share_of(groups, each))) for each in parts]
+
+        files = (list(own) for _, own in itertools.groupby(partitions, lambda each: each.file))
+        is_remote = any(is_url(each.file.path) for each in partitions if each.start)
+        return [each for own in (map_ahead if is_remote else map)(divided, files) for each in own]
+
+    @property
+    def divides(self) -> bool:
+        return False
 
     def may_show_more_columns(self) -> bool:
         return True
@@ -88,7 +132,9 @@ class Archive(ColumnSource):
         used, seen = set(reading.schema.names), set[str]()
         prefix = self.part_of_file or ""
         with _open(file) as (archive, seekable):
-            groups = _in_range(partition) if seekable else _adjacent(archive, file)
+            if seekable:
+                first, own, extensions = _own_share(partition)
+            groups = enumerate(own, first + 1) if seekable else _adjacent(archive, file)
             samples = (_load(archive, *group, used, file, prefix) for group in groups)
             for batch in _batches(samples, len(used)):
                 seen.update(*(sample.extensions for sample in batch))
@@ -96,10 +142,7 @@ class Archive(ColumnSource):
                 revise(reading, widened(reading.survey, types, request, file))
                 yield _chunk([own for own in batch if own.key.startswith(prefix)], file, reading)
         if not partition.start:
-            if partition.stop is not None:
-                seen.update(
-                    extension for group in _index(file) for _, extension, _ in group if extension
-                )
+            seen.update(extensions if partition.stop is not None else ())
             self.require_columns(file, [_KEY, *sorted(seen)], reading)
 
 
@@ -130,9 +173,8 @@ def _is_about_the_data(member: Member) -> bool:
     return "." not in name and is_side_file(name)
 
 
-@functools.lru_cache(maxsize=2)
-def _index(file: FileInfo) -> list[list[Entry]]:
-    """The members of each row, wherever they lie. The partitions of one file share it."""
+def _read_index(file: FileInfo) -> list[list[Entry]]:
+    """The members of each row, wherever they lie."""
     groups: dict[str, list[Entry]] = {}
     with _open(file) as (archive, _):
         for entry in _entries(archive.members()):
@@ -140,15 +182,33 @@ def _index(file: FileInfo) -> list[list[Entry]]:
     return list(groups.values())
 
 
-def _in_range(partition: FilePartition) -> Iterator[tuple[int, Iterable[Entry]]]:
-    groups = _index(partition.file)
+# The partitions of one file share it, and each thread may be at another file.
+_index = cachetools.cached(
+    cachetools.LRUCache[Any, Any](usable_cores() + 1), condition=threading.Condition()
+)(_read_index)
+
+
+def _own_share(partition: FilePartition) -> Share:
+    if not (isinstance(partition, _Range) and partition.index):
+        return _share_of(_index(partition.file), partition)
+    first, rows, extensions = json.loads(zlib.decompress(partition.index))
+    return first, [list(_entries(Member(*each) for each in own)) for own in rows], extensions
+
+
+def _share_of(groups: list[list[Entry]], partition: FilePartition) -> Share:
     first, end = (
         len(groups)
         if offset is None
         else bisect.bisect_left(groups, offset, key=lambda group: group[0][2].offset)
         for offset in (partition.start, partition.stop)
     )
-    return enumerate(groups[first:end], first + 1)
+    found = set() if partition.start else {own for group in groups for _, own, _ in group if own}
+    return first, groups[first:end], sorted(found)
+
+
+def _packed(share: Share) -> bytes:
+    members = [[(m.name, m.size, m.offset, m.problem) for *_, m in group] for group in share[1]]
+    return zlib.compress(json.dumps([share[0], members, share[2]]).encode())
 
 
 def _adjacent(

@@ -26,6 +26,7 @@ from shardmill.io_connectors.files.splits import (
 from shardmill.io_connectors.source import Reading, Request, Survey
 from shardmill.media import BadMedia, images, sounds
 from shardmill.storage import FileInfo
+from shardmill.storage.prefetch import fetch_if_small, holding
 from shardmill.threads import map_waiting
 
 _NAMES = dict.fromkeys(("relative_path", "file_name", "stem"), pa.string())
@@ -92,10 +93,11 @@ class MediaSource(FileSource):
 
         def confirmed(partition: FilePartition) -> bytes:
             self.check_split(partition)
-            try:
-                return _bytes_of(partition)
-            finally:
-                self.confirm(partition)
+            with holding(fetch_if_small(partition.file)):
+                try:
+                    return _bytes_of(partition)
+                finally:
+                    self.confirm(partition)
 
         read = map_waiting if storage.is_url(partitions[0].file.path) else map
         return self._chunk(partitions, list(read(confirmed, partitions)), reading)

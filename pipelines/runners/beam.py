@@ -30,6 +30,7 @@ from shardmill.pipelines.runners.feedback import (
     rows_scanned_by,
     take_error,
 )
+from shardmill.pipelines.runners.job_files import JobFiles
 from shardmill.pipelines.runners.launcher import Launcher
 from shardmill.pipelines.runners.options import Runner
 from shardmill.pipelines.runners.remote import RemoteJob, prepare
@@ -44,10 +45,17 @@ _SLICES = "slices"
 class Stages(beam.PTransform):
     """Takes a PCollection of one `State`, and gives one of the state after the last stage."""
 
-    def __init__(self, stages: Sequence[Stage], run_id: str = "", error_file: str = "") -> None:
+    def __init__(
+        self,
+        stages: Sequence[Stage],
+        run_id: str = "",
+        error_file: str = "",
+        files: JobFiles | None = None,
+    ) -> None:
         super().__init__()
         self._stages = stages
         self._run = run_id, error_file
+        self._put = (files or JobFiles()).put
 
     def expand(self, state: Any) -> Any:
         results: list[Any] = []
@@ -55,31 +63,41 @@ class Stages(beam.PTransform):
         for number, stage in enumerate(self._stages, 1):
             label = f"{number} {getattr(stage, 'name', '') or type(stage).__name__}"
             if isinstance(stage, Reduce):
-                reduce = beam.Map(_reduce, stage, *self._run, *map(AsIter, results))
+                reduce = beam.Map(_reduce, self._put(stage), *self._run, *map(AsIter, results))
                 state, results = state | label >> reduce, []
                 continue
             if isinstance(stage, Map):
-                work, stage = _work_of(stage, state, f"{label}: work"), replace(stage, work=())
+                work, stage = self._work_of(stage, state, f"{label}: work"), replace(stage, work=())
             else:
                 work = slices and slices | f"{label}: buckets" >> _Buckets()
             if isinstance(stage, BeamOnly):
                 state = stage.expand(work, state, self._run[0])
                 continue
-            call = beam.FlatMap(_call, stage, AsSingleton(state), *self._run)
+            call = beam.FlatMap(_call, self._put(stage), AsSingleton(state), *self._run)
             outputs = work | label >> call.with_outputs(_SLICES, main="results")
             results.append(outputs.results)
             slices = outputs[_SLICES]
         return state
 
+    def _work_of(self, stage: Map, state: Any, label: str) -> Any:
+        if isinstance(stage.work, beam.PCollection):
+            return stage.work
+        if callable(stage.work):
+            work = state | label >> beam.FlatMap(stage.work)
+        else:
+            work = state.pipeline | label >> _Create(self._put(stage.work), *self._run)
+        return work | f"{label}: spread" >> Spread()
 
-def _work_of(stage: Map, state: Any, label: str) -> Any:
-    if isinstance(stage.work, beam.PCollection):
-        return stage.work
-    if callable(stage.work):
-        work = state | label >> beam.FlatMap(stage.work)
-    else:
-        work = state.pipeline | label >> beam.Create(stage.work, reshuffle=False)
-    return work | f"{label}: spread" >> Spread()
+
+@beam.ptransform_fn
+def _Create(begin: Any, items: Any, run_id: str, error_file: str) -> Any:
+    return begin | beam.Impulse() | beam.FlatMap(_load, items, run_id, error_file)
+
+
+@beam.typehints.no_annotations
+def _load(_: object, items: Any, run_id: str, error_file: str) -> Any:
+    with passing_errors_on(run_id, error_file):
+        return items.value
 
 
 class _Buckets(beam.PTransform):
@@ -95,8 +113,9 @@ def _bucket(number: int, slices: Iterable[Any]) -> Any:
     return Bucket.of(number, slices)
 
 
-def _call(work: Any, stage: Any, state: Any, run_id: str, error_file: str) -> Iterator[Any]:
+def _call(work: Any, kept: Any, state: Any, run_id: str, error_file: str) -> Iterator[Any]:
     with passing_errors_on(run_id, error_file):
+        stage = kept.value
         done = stage.call(stage.function, work, state, run_id)
     if isinstance(done.result, TaskReport):
         count_rows(done.result.rows_scanned, done.result.counts if stage.name == WRITING else None)
@@ -106,11 +125,11 @@ def _call(work: Any, stage: Any, state: Any, run_id: str, error_file: str) -> It
 
 
 @beam.typehints.no_annotations
-def _reduce(state: Any, stage: Any, run_id: str, error_file: str, *results: Iterable[Any]) -> Any:
+def _reduce(state: Any, kept: Any, run_id: str, error_file: str, *results: Iterable[Any]) -> Any:
     # A runner gives them in no order, and may have done some work twice.
     distinct = [dict(iter(own)) for own in results]
     with passing_errors_on(run_id, error_file):
-        return stage.call(
+        return kept.value.call(
             [own[number] for own in distinct for number in sorted(own)], state, run_id
         )
 
@@ -125,15 +144,23 @@ def run_on_beam(launcher: "Launcher", stages: Sequence[Stage], state: State) -> 
         shared = runner.temp_location if runner.has_remote_workers else scratch
         monitor.scratch = f"{shared.rstrip('/')}/shardmill-{monitor.id}"
         pipeline = make_pipeline(runner, launcher.workers, launcher.dependencies, scratch)
-        start = pipeline | "State" >> beam.Create([state], reshuffle=False)
-        start | Stages(stages, monitor.id, error_file)
+        place = launcher.job_files and (
+            launcher.job_files if runner.has_remote_workers else scratch
+        )
+        files = JobFiles(place, monitor.id)
+        start = pipeline | "State" >> _Create(files.put([state]), monitor.id, error_file)
+        start | Stages(stages, monitor.id, error_file, files)
         remote = None if runner.is_local else RemoteJob(runner, monitor, error_file)
         try:
             run = functools.partial(_run, pipeline, monitor, remote)
             launcher.watch(run, remote.leave if remote else None)
         except Exception as failure:
-            known = monitor.error or take_error(error_file)
+            # After any other failure the job may still be running.
+            if known := monitor.error or take_error(error_file):
+                files.clear()
             raise known or (remote.explain(failure) if remote else failure) from None
+        if not monitor.is_detached:
+            files.clear()
 
 
 def run_alone(launcher: Launcher, stage: BeamOnly, buckets: list[Bucket], state: State) -> State:

@@ -30,6 +30,8 @@ class Launcher:
     folder: DatasetFolder
     """One that every worker writes to."""
     dependencies: Dependencies
+    job_files: str = ""
+    """Where remote workers find the stages. A stream has none, as it may run for years."""
 
     @property
     def error_file(self) -> str:

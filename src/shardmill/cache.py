@@ -11,7 +11,10 @@ from shardmill.errors import StorageError
 from shardmill.storage.new_file import PARTIAL_NAME
 from shardmill.storage.objects import Unavailable
 
-_ENTRY = re.compile(r"[0-9a-f]{32}\.cached|spill-[0-9a-f]{32}/[0-9a-f]{32}\.arrows")
+JOB_FILE = re.compile(r"[0-9a-f]{32}-[0-9a-f]{32}\.job")
+_ENTRY = re.compile(
+    rf"[0-9a-f]{{32}}\.cached|spill-[0-9a-f]{{32}}/[0-9a-f]{{32}}\.arrows|jobs/{JOB_FILE.pattern}"
+)
 _LAST_FIT = "last-fit"
 _CHECKSUM_BYTES = 32
 
@@ -27,6 +30,11 @@ class Entry:
 @dataclass(frozen=True)
 class Cache:
     root: str
+
+    @property
+    def jobs(self) -> str:
+        """For the stages of jobs on other machines, which hold as much as the summaries do."""
+        return os.path.join(self.root, "jobs")
 
     def get(self, key: str) -> bytes | None:
         try:

@@ -50,7 +50,7 @@ def estimate(plan: Plan) -> dict[str, Any]:
     """Times are this machine's, without the seconds that a command needs to start."""
     if plan.inputs.preprocessing:
         raise UsageError("plan cannot estimate a preprocessing_fn. Build a sample of the rows.")
-    source_bytes = sum(each.size for own in plan.inputs.divided for each in own)
+    source_bytes = sum(each.size for own in plan.inputs.sampled for each in own)
     read_seconds, (sample, weights, share) = _timed(
         partial(take_spread_sample, plan, _SAMPLE_BYTES)
     )

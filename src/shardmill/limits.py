@@ -31,3 +31,7 @@ def batch_bytes(columns: int) -> int:
     return max(
         BATCH_BYTES, min(columns << 18, 3 * BATCH_BYTES), min(columns << 15, 16 * BATCH_BYTES)
     )
+
+
+TASKS_WANTED = 32
+"""The fewest that a pass is cut into, unless they would be tiny."""

@@ -12,7 +12,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _MOST_THREADS = 8
-_MOST_REQUESTS = 16
+MOST_REQUESTS = 16
 
 
 def usable_cores() -> int:
@@ -23,11 +23,20 @@ def map_ahead(
     function: Callable[[T], R], items: Iterable[T], threads: int | None = None
 ) -> Iterator[R]:
     """`map`, in order, a few items ahead. A failure to get one comes after the earlier results."""
-    threads, source = min(threads or usable_cores(), _MOST_THREADS), iter(items)
+    count = min(threads or usable_cores(), _MOST_THREADS)
+    return _ahead(function, items, count, "shardmill-transform")
+
+
+def map_waiting_ahead(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """`map_ahead` for calls that mostly wait for a network."""
+    return _ahead(function, items, MOST_REQUESTS, "shardmill-request")
+
+
+def _ahead(function: Callable[[T], R], items: Iterable[T], threads: int, name: str) -> Iterator[R]:
     running: collections.deque[Future[R]] = collections.deque()
-    with ThreadPoolExecutor(threads, "shardmill-transform") as pool:
+    with ThreadPoolExecutor(threads, name) as pool:
         try:
-            for item in source:
+            for item in items:
                 running.append(pool.submit(function, item))
                 if len(running) > threads:
                     done = running.popleft()
@@ -73,7 +82,7 @@ def map_waiting(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """`map` for calls that mostly wait for a network. They may use it themselves."""
     if len(items := list(items)) < 2:
         return list(map(function, items))
-    with ThreadPoolExecutor(_MOST_REQUESTS, "shardmill-request") as pool:
+    with ThreadPoolExecutor(MOST_REQUESTS, "shardmill-request") as pool:
         return list(pool.map(function, items))
 
 

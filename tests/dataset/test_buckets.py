@@ -15,7 +15,7 @@ import pytest
 import yaml
 
 import shardmill
-from shardmill.dataset import pages, retention, writer
+from shardmill.dataset import page_caches, retention, writer
 from shardmill.io_connectors.formats import blocks
 from tests.dataset.datasets import problems_of
 
@@ -50,7 +50,7 @@ def reads_of(bucket, kind="train"):
 
 @pytest.fixture(autouse=True)
 def small_pages(monkeypatch):
-    monkeypatch.setattr(pages, "PAGE_BYTES", 1 << 13)
+    monkeypatch.setattr(page_caches, "PAGE_BYTES", 1 << 13)
     yield
     blocks.PAGES.clear()
 
@@ -205,7 +205,7 @@ def test_one_row_costs_one_page_and_a_read_in_order_is_fetched_ahead_and_once(gc
     spans = [re.findall(r"\d+", str(each.headers["range"])) for each in reads_of(gcs)]
     size = len(gcs.get(dataset.files[0].removeprefix(f"{gcs.url}/")))
     assert sum(int(last) + 1 - int(first) for first, last in spans) == size
-    assert len(spans) < size / pages.PAGE_BYTES / 3
+    assert len(spans) < size / page_caches.PAGE_BYTES / 3
 
 
 def test_the_disk_cache_spares_requests_stays_in_bounds_and_mends_itself(gcs, tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from pyarrow import parquet
 
 import shardmill
-from shardmill.dataset import pages
+from shardmill.dataset import page_caches
 from shardmill.io_connectors.formats.blocks import SharedCache
 from shardmill.pipelines import exchange
 
@@ -40,7 +40,7 @@ def test_finding_nothing_to_do_takes_listings_and_no_request_for_each_shard(gcs)
 def test_a_shuffle_reads_each_byte_a_few_times_at_any_size(gcs, monkeypatch, rows):
     monkeypatch.setattr(exchange, "RUN_BYTES", 2 << 20)
     monkeypatch.setattr(exchange, "BUCKET_BYTES", 2 << 20)
-    monkeypatch.setattr(pages, "PAGES", SharedCache(4 << 20))
+    monkeypatch.setattr(page_caches, "PAGES", SharedCache(4 << 20))
     answer, sizes = gcs.proxy.answer, []
 
     def measured(request):

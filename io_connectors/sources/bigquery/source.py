@@ -103,6 +103,12 @@ class BigQuery(UnversionedSource):
 
     def cost(self, partitions: Sequence[TableOrQuery], request: Request) -> Cost:
         if query := self._query_for(partitions[0], request):
+            project, at = partitions[0].project, ("query" if self.query else "table",)
+            with (
+                explaining("store the query's result", _RESULT_ROLES, at),
+                rest_client(project) as client,
+            ):
+                tables.check_statement(client, query, self.temp_dataset)
             return Cost(query.billed_bytes, is_query=True, may_be_more=query.may_bill_more)
         return Cost(sum(stream.size for stream in self.divide(partitions, request)))
 

@@ -239,15 +239,7 @@ class Query:
 
 
 def dry_run(client: Any, text: str, location: str | None, at: KeyPath) -> Query:
-    from google.cloud.bigquery import QueryJobConfig
-
-    # A cached answer would count as free, and making a table never uses the cache.
-    config = QueryJobConfig(dry_run=True, use_query_cache=False)
-    job = retrying(
-        lambda: client.query(text, config, location=location, job_retry=None, **ONE_TRY),
-        is_transient,
-    )
-    _raise_if_failed(job)
+    job = _dry_job(client, text, location)
     if job.statement_type != "SELECT":
         raise RecipeError(
             f"expected one SELECT statement, but BigQuery takes this for {job.statement_type}. "
@@ -264,12 +256,49 @@ def dry_run(client: Any, text: str, location: str | None, at: KeyPath) -> Query:
     )
 
 
+def check_statement(client: Any, query: Query, dataset: str | None) -> None:
+    """A dry run of what will really run, which may fail where the SELECT alone does not.
+
+    It needs the dataset for results, and a command that only looks must not make that.
+    """
+    from google.api_core.exceptions import NotFound
+
+    name = TableId.of(f"{dataset or _own_name(query.location)}.shardmill_check", client.project)
+    try:
+        _dry_job(client, _statement(query, name), query.location)
+    except NotFound:
+        if dataset:
+            raise
+
+
+def _dry_job(client: Any, text: str, location: str | None) -> Any:
+    from google.cloud.bigquery import QueryJobConfig
+
+    # A cached answer would count as free, and making a table never uses the cache.
+    config = QueryJobConfig(dry_run=True, use_query_cache=False)
+    job = retrying(
+        lambda: client.query(text, config, location=location, job_retry=None, **ONE_TRY),
+        is_transient,
+    )
+    _raise_if_failed(job)
+    return job
+
+
+def _statement(query: Query, name: TableId) -> str:
+    expiry = f"TIMESTAMP_ADD(CURRENT_TIMESTAMP(), INTERVAL {_KEPT_HOURS} HOUR)"
+    return f"CREATE TABLE {quoted(name)} OPTIONS (expiration_timestamp = {expiry}) AS\n{query.text}"
+
+
+def _own_name(location: str) -> str:
+    return f"shardmill_temp_{location.lower().replace('-', '_')}"
+
+
 def own_dataset(client: Any, location: str) -> str:
     """The billing project's dataset for results in a location, made on first use."""
     from google.api_core.exceptions import Forbidden, NotFound, PreconditionFailed
     from google.cloud.bigquery import Dataset, DatasetReference
 
-    name = f"shardmill_temp_{location.lower().replace('-', '_')}"
+    name = _own_name(location)
     dataset = Dataset(DatasetReference(client.project, name))
     try:
         found = retrying(lambda: client.get_dataset(dataset.reference, **ONE_TRY), is_transient)
@@ -328,8 +357,7 @@ def _run(client: Any, query: Query, name: TableId, limit: int | None) -> tuple[A
     from google.api_core.exceptions import Conflict, Forbidden
     from google.cloud.bigquery import QueryJobConfig
 
-    expiry = f"TIMESTAMP_ADD(CURRENT_TIMESTAMP(), INTERVAL {_KEPT_HOURS} HOUR)"
-    text = f"CREATE TABLE {quoted(name)} OPTIONS (expiration_timestamp = {expiry}) AS\n{query.text}"
+    text = _statement(query, name)
     config = QueryJobConfig(labels=_LABELS, **({"maximum_bytes_billed": limit} if limit else {}))
     which = {"job_id": name.table, "location": query.location, **ONE_TRY}
     try:

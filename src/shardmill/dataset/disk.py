@@ -4,6 +4,7 @@ A memory map would cost several times as much for rows at random places, since e
 pages around it, and those have to be given back.
 """
 
+import abc
 import os
 import threading
 from collections.abc import Callable
@@ -31,14 +32,16 @@ _COPY_WEIGHT = 4
 _FEWEST_JOINS = 32
 
 
-class DiskBytes(ShardBytes):
-    """A thread has the file open from its first read until it calls `release`."""
+class PositionalBytes(ShardBytes):
+    """Joins the ranges that lie close together into one read."""
 
     def __init__(self, folder: DatasetFolder, file: StoredFile) -> None:
         self._folder = folder
         self._file = file
-        self._path = folder.find(file)
-        self._handles: dict[int, int] = {}
+
+    @abc.abstractmethod
+    def _read(self, starts: list[int], offsets: list[int]) -> pa.Buffer:
+        """Reads from each start into the place between two offsets."""
 
     def __len__(self) -> int:
         return self._file.size
@@ -57,6 +60,15 @@ class DiskBytes(ShardBytes):
             return pack_bytes(data, offsets)
         return blocks.gather(data, places, places + ends - starts)
 
+
+class DiskBytes(PositionalBytes):
+    """A thread has the file open from its first read until it calls `release`."""
+
+    def __init__(self, folder: DatasetFolder, file: StoredFile) -> None:
+        super().__init__(folder, file)
+        self._path = folder.find(file)
+        self._handles: dict[int, int] = {}
+
     def as_file(self) -> Any:
         return self._opened(pa.OSFile)
 
@@ -65,17 +77,10 @@ class DiskBytes(ShardBytes):
             os.close(handle)
 
     def _read(self, starts: list[int], offsets: list[int]) -> pa.Buffer:
-        """Reads from each start into the place between two offsets."""
         if (handle := self._handles.get(thread := threading.get_ident())) is None:
             handle = self._handles[thread] = self._opened(lambda path: os.open(path, os.O_RDONLY))
-        buffer = pa.allocate_buffer(offsets[-1])
-        places = list(map(memoryview(buffer).__getitem__, map(slice, offsets, offsets[1:])))
         with storage.reporting("read", self._path):
-            counts = list(map(os.preadv, repeat(handle), zip(places), starts))
-            if sum(counts) < offsets[-1]:
-                for place, start, count in zip(places, starts, counts, strict=True):
-                    _fill(handle, place[count:], start + count)
-        return buffer
+            return read_at(handle, starts, offsets)
 
     def _opened(self, open_path: Callable[[str], T]) -> T:
         def remembering(path: str) -> T:
@@ -88,6 +93,16 @@ class DiskBytes(ShardBytes):
         except StorageError:
             # A later build may have retired the file.
             return self._folder.opened(self._file, remembering)
+
+
+def read_at(handle: int, starts: list[int], offsets: list[int]) -> pa.Buffer:
+    buffer = pa.allocate_buffer(offsets[-1])
+    places = list(map(memoryview(buffer).__getitem__, map(slice, offsets, offsets[1:])))
+    counts = list(map(os.preadv, repeat(handle), zip(places), starts))
+    if sum(counts) < offsets[-1]:
+        for place, start, count in zip(places, starts, counts, strict=True):
+            _fill(handle, place[count:], start + count)
+    return buffer
 
 
 def _runs(starts: Ints, ends: Ints, gap: int) -> tuple[Ints, Ints, Ints]:

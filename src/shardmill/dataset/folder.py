@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -15,7 +15,7 @@ from shardmill.cache import Cache
 from shardmill.dataset.manifest import FORMAT_VERSION, Manifest, Receipt, Segment, StoredFile
 from shardmill.errors import DatasetError, StorageError, UsageError, printable, quote
 from shardmill.options import Record
-from shardmill.threads import map_waiting
+from shardmill.threads import map_waiting, map_waiting_ahead
 
 MANIFEST = "manifest.json"
 REJECTS = "rejects"
@@ -27,12 +27,13 @@ SEGMENTS = f"{INTERNAL}/segments"
 TRANSFORMS = f"{INTERNAL}/transforms"
 STAGED = f"{INTERNAL}/staged"
 SPILL = f"{STAGED}/spill"
+JOBS = f"{INTERNAL}/jobs"
 RECEIPTS = f"{INTERNAL}/receipts"
 OWNED = f"{INTERNAL}/owned"
 RETIRED = f"{INTERNAL}/retired"
 PRIVATE = ".shardmill"
 
-_FEWEST_LISTED = 16
+_FEWEST_LISTED = 8
 
 RESTORE = "Restore it from a copy, or write the dataset again with --overwrite."
 
@@ -109,29 +110,44 @@ class DatasetFolder:
 
     def receipts(self, manifest: Manifest) -> list[Receipt]:
         """Everything that was written, in row order."""
-        return self.receipts_in(manifest.contents.segments if manifest.contents else ())
+        return list(self.each_receipt(manifest))
+
+    def each_receipt(self, manifest: Manifest) -> Iterator[Receipt]:
+        return self._each_in(manifest.contents.segments if manifest.contents else ())
 
     def receipts_in(self, files: Sequence[StoredFile]) -> list[Receipt]:
-        found = zip(files, (map_waiting if self.is_remote else map)(self.read, files), strict=True)
-        segments = (_parse(Segment, self.path(file.path), data) for file, data in found)
-        return [receipt for segment in segments for receipt in segment.receipts]
+        return list(self._each_in(files))
+
+    def _each_in(self, files: Sequence[StoredFile]) -> Iterator[Receipt]:
+        contents = (map_waiting_ahead if self.is_remote else map)(self.read, files)
+        for file, data in zip(files, contents, strict=True):
+            yield from _parse(Segment, self.path(file.path), data).receipts
 
     def find(self, file: StoredFile) -> str:
         """The path of a file of the right size, also after a later build has retired it."""
         return self.locate(file)[0]
 
     def find_all(self, files: Collection[StoredFile]) -> None:
-        """Raises unless each is there. One page of a listing answers for a thousand objects."""
-        if self.is_remote and len(files) > _FEWEST_LISTED:
-            folders = {os.path.dirname(file.path) for file in files}
-            sizes = map_waiting(self._sizes_under, sorted(folders))
-            listed = dict(zip(sorted(folders), sizes, strict=True))
-            files = [e for e in files if listed[os.path.dirname(e.path)].get(e.path) != e.size]
-        list((map_waiting if self.is_remote else map)(self.find, files))
+        """Raises unless each is there."""
+        list((map_waiting if self.is_remote else map)(self.find, self.unlisted(files)))
 
-    def _sizes_under(self, folder: str) -> dict[str, int]:
-        objects = storage.store_of(self.root).listing(self.path(folder, ""))
-        return {url[len(self.root) + 1 :]: status.size for url, status in objects}
+    def unlisted(self, files: Collection[StoredFile]) -> list[StoredFile]:
+        """Those that need a request each. One page of a listing answers for a thousand objects."""
+        by_folder: dict[str, list[StoredFile]] = {}
+        for file in files:
+            by_folder.setdefault(file.path.rpartition("/")[0], []).append(file)
+        left = (map_waiting if self.is_remote else map)(self._unlisted, by_folder.values())
+        return [file for own in left for file in own]
+
+    def _unlisted(self, files: list[StoredFile]) -> list[StoredFile]:
+        if not self.is_remote or len(files) <= _FEWEST_LISTED:
+            return files
+        left = {self.path(file.path): file for file in files}
+        prefix = os.path.commonprefix(list(left))  # noqa: RUF071 - a task's files share a stem
+        for url, status in storage.store_of(self.root).listing(prefix):
+            if url in left and left[url].size == status.size:
+                del left[url]
+        return list(left.values())
 
     def locate(self, file: StoredFile) -> tuple[str, storage.FileStatus]:
         for path in (self.path(file.path), self.path(RETIRED, file.path)):

@@ -1,5 +1,6 @@
 """The records that describe a dataset on disk. docs/dataset-format.md is their specification."""
 
+import re
 from collections.abc import Iterator
 from typing import Annotated, Any
 
@@ -14,10 +15,11 @@ from shardmill.version import VERSION
 
 FORMAT_VERSION = 2
 _THIS_RELEASE = f"shardmill {VERSION}"
+OUTSIDE_DATASET = re.compile(r"(^|/)\.{0,2}(/|$)|\\|\x00")
 
 
 def _inside_dataset(path: str) -> str:
-    if any(part in ("", ".", "..") for part in path.split("/")) or "\\" in path or "\0" in path:
+    if OUTSIDE_DATASET.search(path):
         raise ValueError("a path must stay inside the dataset's folder")
     return path
 

@@ -1,137 +1,48 @@
-"""A shard on object storage, fetched a page at a time and kept in memory or on a disk."""
+"""A shard on object storage, which is fetched in pages as they are needed, each one once."""
 
 import collections
 import contextlib
-import os
-import re
-import time
-import uuid
-from collections.abc import Iterator
-from concurrent.futures import Future
-from typing import Any
+import functools
+import itertools
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
-import google_crc32c
 import numpy as np
 import pyarrow as pa
 
 from shardmill import storage
-from shardmill.arrow.arrays import Ints
+from shardmill.arrow.arrays import ranges
 from shardmill.arrow.hashing import digest
-from shardmill.errors import UsageError, quote
-from shardmill.io_connectors.format import ShardBytes
-from shardmill.io_connectors.formats import blocks
-from shardmill.io_connectors.formats.blocks import PAGES
-from shardmill.storage.objects import RangeReader
+from shardmill.dataset import page_caches
+from shardmill.dataset.disk import PositionalBytes
+from shardmill.dataset.folder import DatasetFolder
+from shardmill.dataset.manifest import StoredFile
+from shardmill.dataset.page_caches import DiskCache, DiskPages, MemoryPages, Pages, page_count
+from shardmill.errors import StorageError
+from shardmill.storage.objects import RangeReader, Unavailable
 from shardmill.threads import map_waiting, start_waiting
 
-_OWN_NAME = re.compile(r"[0-9a-f]{32}(\.page|\.[0-9a-f]{32}\.partial)")
-# A process looks at the whole folder only after it has added this share of the limit.
-_SHARE_BETWEEN_TRIMS = 0.05
+T = TypeVar("T")
 
-PAGE_BYTES = 1 << 20
-
-_PAGES_PER_REQUEST = 8
+_PAGES_IN_A_GROUP = 8
+"""One request stays within a group, which one thread or process fetches at a time."""
+_GROUPS_AHEAD = 2
 # A binary shard is read in order at one place for each of its arrays.
 _PLACES_REMEMBERED = 64
 
 
-class DiskCache:
-    """Caches pages on a disk.
+class PagedBytes(PositionalBytes):
+    may_wait = True
 
-    It never fails: a damaged page or a full disk only costs a request.
-    """
-
-    def __init__(self, root: str, limit: int) -> None:
-        self.root = root
-        self.limit = limit
-        self._room = 0.0
-
-    @classmethod
-    def at(cls, path: str | os.PathLike[str], limit: int) -> "DiskCache":
-        if not isinstance(path, str | os.PathLike) or storage.is_url(os.fspath(path)):
-            raise UsageError(f"cache_dir must be a folder on this machine, not {quote(path)}.")
-        root = storage.resolve(os.fspath(path), os.getcwd())
-        with storage.reporting("write", root):
-            os.makedirs(root, exist_ok=True)
-        return cls(root, limit)
-
-    def get(self, key: str) -> bytes | None:
-        with contextlib.suppress(OSError), open(self._path(key), "rb") as file:
-            checksum, content = file.read(4), file.read()
-            if checksum == _checksum(content):
-                self._mark_used(key)
-                return content
-        return None
-
-    def put(self, key: str, content: bytes) -> None:
-        partial = os.path.join(self.root, f"{key}.{uuid.uuid4().hex}.partial")
-        self._room -= len(content)
-        try:
-            with open(partial, "wb") as file:
-                file.writelines([_checksum(content), content])
-            os.replace(partial, self._path(key))
-            self._mark_used(key)
-        except OSError:
-            _remove(partial)
-        if self._room < 0:
-            self._room = self.limit * _SHARE_BETWEEN_TRIMS
-            self._trim(self.limit - self._room)
-
-    def _mark_used(self, key: str) -> None:
-        # The time that the system gives files is too coarse to put pages in order.
-        os.utime(self._path(key), ns=(time.time_ns(),) * 2)
-
-    def _trim(self, size: float) -> None:
-        """Keeps the pages that were used last."""
-        found = []
-        with contextlib.suppress(OSError), os.scandir(self.root) as entries:
-            for entry in (each for each in entries if _OWN_NAME.fullmatch(each.name)):
-                with contextlib.suppress(OSError):
-                    found.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
-        for _, own, path in sorted(found, reverse=True):
-            if (size := size - own) < 0:
-                _remove(path)
-
-    def _path(self, key: str) -> str:
-        return os.path.join(self.root, f"{key}.page")
-
-
-def _remove(path: str) -> None:
-    with contextlib.suppress(OSError):
-        os.remove(path)
-
-
-def _checksum(content: bytes) -> bytes:
-    return google_crc32c.value(content).to_bytes(4, "little")
-
-
-class PagedBytes(ShardBytes):
-    def __init__(self, url: str, status: storage.FileStatus, disk: DiskCache | None) -> None:
-        self._url = url
-        self._status = status
-        self._disk = disk
+    def __init__(self, folder: DatasetFolder, file: StoredFile, disk: DiskCache | None) -> None:
+        super().__init__(folder, file)
+        self._url = folder.path(file.path)
+        self._key = digest(self._url, file.sha256)
+        self._disk = disk if disk and disk.can_hold(file.size) else None
+        self._claims: dict[tuple[int, int], threading.Lock] = {}
         self._ends: collections.deque[int] = collections.deque(maxlen=_PLACES_REMEMBERED)
-        self._ahead: dict[range, Future[Any]] = {}
-        self._process = os.getpid()
-
-    def __len__(self) -> int:
-        return self._status.size
-
-    def between(self, start: int, stop: int) -> pa.Buffer:
-        first = start // PAGE_BYTES
-        data = self._joined(list(range(first, -(-stop // PAGE_BYTES))))
-        return pa.py_buffer(data)[start - first * PAGE_BYTES : stop - first * PAGE_BYTES]
-
-    def gather(self, starts: Ints, ends: Ints) -> pa.Array:
-        filled, count = ends > starts, len(self) // PAGE_BYTES + 2
-        opened = np.bincount(starts[filled] // PAGE_BYTES, minlength=count)
-        closed = np.bincount((ends[filled] - 1) // PAGE_BYTES + 1, minlength=count)
-        pages = np.flatnonzero(np.cumsum(opened - closed))
-        within = np.searchsorted(pages, starts // PAGE_BYTES) * PAGE_BYTES + starts % PAGE_BYTES
-        within *= filled
-        return blocks.gather(
-            pa.py_buffer(self._joined(pages.tolist())), within, within + ends - starts
-        )
+        self._begun: collections.deque[int] = collections.deque(maxlen=_PLACES_REMEMBERED)
 
     def as_file(self) -> Any:
         def fetch(span: range) -> bytes:
@@ -139,60 +50,78 @@ class PagedBytes(ShardBytes):
 
         return RangeReader(fetch, len(self), reads_ahead=False)
 
-    def _joined(self, pages: list[int]) -> bytes:
-        if self._process != os.getpid():
-            # The threads that were reading ahead have not survived the fork.
-            self._process, self._ahead = os.getpid(), {}
-        for run, future in list(self._ahead.items()):
-            if future.done() or any(page in run for page in pages):
-                # A failure shows when the pages are asked for again.
-                future.exception()
-                self._ahead.pop(run, None)
-        found = {page: data for page in pages if (data := self._kept(page))}
-        for fetched in map_waiting(self._fetch, _runs([n for n in pages if n not in found])):
-            found |= fetched
-        if pages:
-            self._read_ahead(pages[0], pages[-1], len(pages))
-        return b"".join(found[page] for page in pages)
+    def forget(self) -> None:
+        MemoryPages.forget(self._key, len(self))
+        if self._disk:
+            self._disk.forget(self._key)
 
-    def _read_ahead(self, first: int, last: int, count: int) -> None:
-        """Prefetches the next pages if this read continues where an earlier one ended."""
-        goes_on = last - first < count and not {first, first - 1}.isdisjoint(list(self._ends))
-        if goes_on and last not in self._ends:
-            stop = min(last + 1 + 2 * _PAGES_PER_REQUEST, -(-len(self) // PAGE_BYTES))
-            wanted = [
-                page
-                for page in range(last + 1, stop)
-                if not any(page in run for run in list(self._ahead)) and not self._kept(page)
-            ]
-            if len(wanted) >= _PAGES_PER_REQUEST or stop * PAGE_BYTES >= len(self):
-                self._ahead |= {run: start_waiting(self._fetch, run) for run in _runs(wanted)}
+    def _read(self, starts: list[int], offsets: list[int]) -> pa.Buffer:
+        def read(pages: Pages) -> pa.Buffer:
+            missing = []
+            if not pages.is_whole and (wanted := _pages_of(starts, offsets)):
+                missing = [page for page in wanted if not pages.has(page)]
+                self._read_ahead(pages, wanted)
+                map_waiting(functools.partial(self._fetch, pages), _in_groups(missing))
+            self.may_wait = bool(missing)
+            return pages.read(starts, offsets)
+
+        return self._with_pages(read)
+
+    def _with_pages(self, use: Callable[[Pages], T]) -> T:
+        if disk := self._disk:
+            try:
+                with contextlib.closing(DiskPages(disk, self._key, len(self))) as pages:
+                    return use(pages)
+            except OSError:
+                # A full or broken disk only costs requests.
+                self._disk = None
+        return use(MemoryPages(self._key, self._claims))
+
+    def _read_ahead(self, pages: Pages, wanted: list[int]) -> None:
+        """Starts on the next pages if this read continues where an earlier one ended."""
+        first, last, ends = wanted[0], wanted[-1], list(self._ends)
         self._ends.append(last)
+        if last - first >= len(wanted) or last in ends or {first, first - 1}.isdisjoint(ends):
+            return
+        stop = (last // _PAGES_IN_A_GROUP + 1 + _GROUPS_AHEAD) * _PAGES_IN_A_GROUP
+        coming = range(last + 1, min(stop, page_count(len(self))))
+        for group in _in_groups(page for page in coming if not pages.has(page)):
+            if group[-1] not in self._begun:
+                self._begun.append(group[-1])
+                # A failure shows when the pages are asked for.
+                start_waiting(self._with_pages, functools.partial(self._fetch, group=group))
 
-    def _kept(self, page: int) -> bytes | None:
-        data = PAGES.find(key := self._key(page))
-        if data is None and self._disk and (data := self._disk.get(key)):
-            PAGES.keep(key, data, len(data))
-        return data
+    def _fetch(self, pages: Pages, group: list[int]) -> None:
+        size = page_caches.PAGE_BYTES
+        with pages.claim(group[0] // _PAGES_IN_A_GROUP):
+            for run in _runs([page for page in group if not pages.has(page)]):
+                data = self._request(range(run[0] * size, min((run[-1] + 1) * size, len(self))))
+                for number, page in enumerate(run):
+                    pages.put(page, data[number * size : (number + 1) * size])
 
-    def _fetch(self, run: range) -> dict[int, bytes]:
-        span = range(run.start * PAGE_BYTES, min(run.stop * PAGE_BYTES, len(self)))
-        data = storage.store_of(self._url).read_range(self._url, span)
-        pages = {page: data[n * PAGE_BYTES : (n + 1) * PAGE_BYTES] for n, page in enumerate(run)}
-        for page, content in pages.items():
-            PAGES.keep(self._key(page), content, len(content))
-            if self._disk:
-                self._disk.put(self._key(page), content)
-        return pages
-
-    def _key(self, page: int) -> str:
-        # With the version, no page of a damaged object outlives its repair.
-        return digest(self._url, self._status.version, page)
+    def _request(self, span: range) -> bytes:
+        try:
+            return storage.store_of(self._url).read_range(self._url, span)
+        except Unavailable:
+            raise
+        except StorageError:
+            # This says so if the object is missing or has another size.
+            self._folder.find(self._file)
+            raise
 
 
-def _runs(pages: list[int]) -> Iterator[range]:
-    start = 0
-    for stop, page in enumerate(pages, 1):
-        if stop == len(pages) or pages[stop] != page + 1 or stop - start == _PAGES_PER_REQUEST:
-            yield range(pages[start], page + 1)
-            start = stop
+def _pages_of(starts: list[int], offsets: list[int]) -> list[int]:
+    sizes = np.diff(offsets)
+    begins, sizes = np.array(starts, np.int64)[sizes > 0], sizes[sizes > 0]
+    firsts, lasts = begins // page_caches.PAGE_BYTES, (begins + sizes - 1) // page_caches.PAGE_BYTES
+    return np.unique(ranges(firsts, lasts + 1 - firsts)).tolist()
+
+
+def _in_groups(pages: Iterable[int]) -> list[list[int]]:
+    groups = itertools.groupby(pages, lambda page: page // _PAGES_IN_A_GROUP)
+    return [list(own) for _, own in groups]
+
+
+def _runs(pages: list[int]) -> list[list[int]]:
+    runs = itertools.groupby(enumerate(pages), lambda each: each[1] - each[0])
+    return [[page for _, page in own] for _, own in runs]

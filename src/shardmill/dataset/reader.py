@@ -2,19 +2,21 @@
 
 import collections
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from shardmill.arrow.arrays import Ints, batch_of, offsets_of, pack_bytes
+from shardmill.arrow.arrays import Ints, batch_of, offsets_of, pack_bytes, ranges
 from shardmill.dataset.disk import DiskBytes
 from shardmill.dataset.folder import DatasetFolder
 from shardmill.dataset.index import index_from_bytes
 from shardmill.dataset.manifest import Contents, Manifest, Shard
-from shardmill.dataset.pages import DiskCache, PagedBytes
+from shardmill.dataset.page_caches import DiskCache
+from shardmill.dataset.pages import PagedBytes
+from shardmill.dataset.shard_table import ShardTable
 from shardmill.errors import DatasetError, RecipeError, UsageError, did_you_mean, quote
 from shardmill.installation import require_full
 from shardmill.io_connectors.format import SINKS, DamagedRow, ShardBytes, ShardReader, Sink
@@ -67,7 +69,7 @@ def open_split(
             f"{folder}: no split {quote(split)}. The splits are: {', '.join(contents.splits)}."
             + did_you_mean(split, contents.splits)
         )
-    shards = [s for each in folder.receipts(manifest) for s in each.shards if s.split == split]
+    shards = ShardTable.read(folder, contents.segments, split)
     return StoredSplit(folder, sink_of(folder, contents), contents.row_schema, shards, disk_cache)
 
 
@@ -86,23 +88,24 @@ class StoredSplit:
         folder: DatasetFolder,
         sink: Sink,
         schema: pa.Schema,
-        shards: Sequence[Shard],
+        shards: Iterable[Shard] | ShardTable,
         disk_cache: DiskCache | None = None,
     ) -> None:
         self.disk_cache = disk_cache
         self.folder = folder
         self.sink = sink
         self.schema = schema
-        self.shards = list(shards)
-        self.starts = offsets_of(np.array([shard.rows for shard in shards], np.int64))
+        self.shards = ShardTable.of(shards)
+        rows, sizes, indexes = map(self.shards.numbers, ("rows", "data.size", "index.size"))
+        self.starts = offsets_of(rows)
         self._open: collections.OrderedDict[int, _OpenShard] = collections.OrderedDict()
         self._most_open = _MOST_OPEN_SHARDS
         if folder.is_remote:
-            largest = max((shard.index.size for shard in shards), default=1)
-            self._most_open = max(_MOST_FETCHED_INDEX_BYTES // largest, 1)
+            fitting = _MOST_FETCHED_INDEX_BYTES // int(indexes.max(initial=1))
+            self._most_open = min(max(fitting, 1), _MOST_OPEN_SHARDS)
         self._checked_indexes: set[int] = set()
-        self._windows, self._window_shards = _windows(shards)
-        self._bytes = sum(max(shard.data.size, shard.uncompressed) for shard in shards)
+        self._windows, self._window_shards = _windows(rows, sizes + indexes)
+        self._bytes = int(np.maximum(sizes, self.shards.numbers("uncompressed")).sum())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return StoredSplit, (self.folder, self.sink, self.schema, self.shards, self.disk_cache)
@@ -127,7 +130,7 @@ class StoredSplit:
     def random_rows_are_far(self) -> bool:
         """Whether each needs a request, because the shards cannot all be kept."""
         room = max(blocks.PAGE_CACHE_BYTES, self.disk_cache.limit if self.disk_cache else 0)
-        return self.folder.is_remote and sum(shard.data.size for shard in self.shards) > room
+        return self.folder.is_remote and int(self.shards.numbers("data.size").sum()) > room
 
     def read(self, rows: Ints, columns: Sequence[str]) -> pa.RecordBatch:
         if not len(rows) or not columns:
@@ -161,21 +164,40 @@ class StoredSplit:
             raise IndexError(f"no rows {rising[0]:,} to {rising[-1]:,} among {len(self):,}.")
 
         def from_window(group: tuple[int, Ints]) -> pa.RecordBatch:
-            number = self._window_shards[group[0]]
+            number, own = group
+            try:
+                return self._take(number, own - self.starts[number], take)
+            except DatasetError:
+                if not self.folder.is_remote:
+                    raise
+            # The damage may be in a cached copy only.
+            self._open.pop(number, None)
+            self._checked_indexes.discard(number)
+            for file in self._files_of(self.shards[number]):
+                file.forget()
+            return self._take(number, own - self.starts[number], take)
+
+        groups = [(int(self._window_shards[n]), own) for n, own in by_block(rising, self._windows)]
+        # Threads only slow down what waits for no request.
+        if self.folder.is_remote and any(self._may_wait(number) for number, _ in groups):
+            return order, map_waiting(from_window, groups)
+        return order, list(map(from_window, groups))
+
+    def _may_wait(self, number: int) -> bool:
+        return (shard := self._open.get(number)) is None or shard.files[0].may_wait
+
+    def _take(
+        self, number: int, rows: Ints, take: Callable[[_OpenShard, Ints], pa.RecordBatch]
+    ) -> pa.RecordBatch:
+        try:
             shard = self._shard(number)
             try:
-                return take(shard, group[1] - self.starts[number])
-            except DamagedRow as error:
-                file = self.shards[number].data
-                raise self.folder.damaged(file, f"is damaged: {error}") from None
+                return take(shard, rows)
             finally:
                 for each in shard.files:
                     each.release()
-
-        groups = by_block(rising, self._windows)
-        if self.folder.is_remote:
-            return order, map_waiting(from_window, groups)
-        return order, list(map(from_window, groups))
+        except DamagedRow as error:
+            raise self.folder.damaged(self.shards[number].data, f"is damaged: {error}") from None
 
     def _shard(self, number: int) -> _OpenShard:
         # Two threads may both open a shard, which harms nothing. A lock would not survive a fork.
@@ -206,21 +228,16 @@ class StoredSplit:
     def _files_of(self, shard: Shard) -> tuple[ShardBytes, ShardBytes]:
         folder, cache = self.folder, self.disk_cache
         if folder.is_remote:
-            data, index = folder.locate(shard.data), folder.locate(shard.index)
-            return PagedBytes(*data, cache), PagedBytes(*index, cache)
+            return PagedBytes(folder, shard.data, cache), PagedBytes(folder, shard.index, cache)
         # The index is used in place, as arrays.
         return DiskBytes(folder, shard.data), MappedBytes(folder.opened(shard.index, map_file))
 
 
-def _windows(shards: Sequence[Shard]) -> tuple[Ints, list[int]]:
+def _windows(rows: Ints, sizes: Ints) -> tuple[Ints, Ints]:
     """Cuts large shards. Returns each window's first row and then the end, and each one's shard."""
-    starts, owners, first = [], [], 0
-    for number, shard in enumerate(shards):
-        count = (shard.data.size + shard.index.size) // _WINDOW_BYTES + 1
-        starts += [first + shard.rows * part // count for part in range(count)]
-        owners += [number] * count
-        first += shard.rows
-    return np.array([*starts, first], np.int64), owners
+    counts, firsts = sizes // _WINDOW_BYTES + 1, offsets_of(rows)
+    owners, parts = np.repeat(np.arange(len(rows)), counts), ranges(np.zeros_like(counts), counts)
+    return np.append(firsts[owners] + rows[owners] * parts // counts[owners], firsts[-1]), owners
 
 
 def _checksum(data: pa.Buffer, release: Callable[[], None]) -> str:

@@ -76,7 +76,7 @@ def delete_retired(folder: DatasetFolder, prefixes: tuple[str, ...]) -> None:
         paths = [os.path.relpath(place, root) for place in storage.files_under(root)]
     chosen = (path for path in paths if path.startswith(prefixes) and OWN_PATH.fullmatch(path))
     places = (os.path.join(root, path) for path in chosen)
-    map_waiting(storage.remove, [each for each in places if storage.lies_inside(each, folder.root)])
+    storage.remove_all(each for each in places if storage.lies_inside(each, folder.root))
 
 
 def retired_objects(folder: DatasetFolder) -> dict[str, float]:
@@ -92,7 +92,7 @@ def _retire_objects(folder: DatasetFolder, paths: list[str], in_use: Collection[
     listed = dict.fromkeys(paths, time.time()) | before
     listed = {path: since for path, since in listed.items() if path not in in_use}
     expired = {path for path, since in listed.items() if _has_expired(since)}
-    map_waiting(storage.remove, map(folder.path, expired))
+    storage.remove_all(map(folder.path, expired))
     after = {path: since for path, since in listed.items() if path not in expired}
     if after != before:
         storage.write_atomically(folder.path(_LIST), json.dumps(after).encode())

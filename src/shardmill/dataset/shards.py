@@ -1,7 +1,10 @@
 """Writes a task's rows as shards of a target size, each with its index, and its bad rows."""
 
+import collections
+import functools
 import json
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, wait
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +19,8 @@ from shardmill.dataset.reader import StoredSplit
 from shardmill.dataset.staged import StagedFile, stage
 from shardmill.io_connectors.format import ShardWriter, Sink
 from shardmill.limits import BATCH_BYTES
+from shardmill.storage.prefetch import SMALL_OBJECT
+from shardmill.threads import MOST_REQUESTS, start_waiting
 
 Encoded = tuple[pa.RecordBatch, Mapping[str, Ints]]
 """Rows in a format's encoded form, and the extents of their lists."""
@@ -48,6 +53,7 @@ class ShardSeries:
         self._shard_size = shard_size
         self._open: _UnfinishedShard | None = None
         self._finished: list[Shard] = []
+        self._uploading: collections.deque[Future[Shard]] = collections.deque()
 
     def write(self, batch: pa.RecordBatch) -> None:
         for encoded, extents in encode_in_parts(self.sink, batch):
@@ -73,17 +79,19 @@ class ShardSeries:
 
     def finish(self) -> list[Shard]:
         self._finish_shard()
+        self._await_uploads()
         return self._finished
 
     def discard(self) -> None:
         """Removes an unfinished shard."""
+        wait(self._uploading)
         if self._open:
             self._open.writer.close()
             self._open.file.discard()
 
     @property
     def _next_stem(self) -> str:
-        return f"{self._stem}-{len(self._finished):03d}"
+        return f"{self._stem}-{len(self._finished) + len(self._uploading):03d}"
 
     def _start(self) -> "_UnfinishedShard":
         file, name = StagedFile(self._folder, self._split), f"{self._split}/{self._next_stem}"
@@ -95,14 +103,31 @@ class ShardSeries:
         columns, facts = shard.writer.finish()
         shard.writer.close()
         index = index_to_bytes(shard.rows, columns, shard.extents, facts)
-        stem, checksum, companion = self._next_stem, None, None
-        if beside := shard.writer.companion():
-            with StagedFile(self._folder, self._split) as file:
-                file.write(beside[1])
-                checksum = digest(shard.file.checksum, file.checksum)
-                companion = file.keep(stem, beside[0], checksum)
-        self._finished.append(
-            Shard(
+        keep = functools.partial(self._keep, self._next_stem, index, shard.writer.companion())
+        # The time of a small upload is all round trips, and many such shards take little room.
+        if self._folder.is_remote and shard.file.size <= SMALL_OBJECT:
+            self._await_uploads(but=MOST_REQUESTS - 1)
+            self._uploading.append(start_waiting(keep, shard))
+        else:
+            self._await_uploads()
+            self._finished.append(keep(shard))
+        self._open = None
+
+    def _await_uploads(self, but: int = 0) -> None:
+        while len(self._uploading) > but:
+            self._finished.append(self._uploading.popleft().result())
+
+    def _keep(
+        self, stem: str, index: bytes, beside: tuple[str, bytes] | None, shard: "_UnfinishedShard"
+    ) -> Shard:
+        checksum, companion = None, None
+        with shard.file:
+            if beside:
+                with StagedFile(self._folder, self._split) as file:
+                    file.write(beside[1])
+                    checksum = digest(shard.file.checksum, file.checksum)
+                    companion = file.keep(stem, beside[0], checksum)
+            return Shard(
                 split=self._split,
                 rows=shard.rows,
                 data=shard.file.keep(stem, self.sink.file_suffix(), checksum),
@@ -110,8 +135,6 @@ class ShardSeries:
                 uncompressed=shard.size,
                 companion=companion,
             )
-        )
-        self._open = None
 
 
 class _UnfinishedShard:

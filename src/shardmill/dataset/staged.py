@@ -1,11 +1,14 @@
 """Files that a build has written and not yet committed. They lie where no reader looks."""
 
+import functools
+
 from pydantic import ValidationError
 
 from shardmill import storage
 from shardmill.dataset.folder import RECEIPTS, STAGED, TRANSFORMS, DatasetFolder
 from shardmill.dataset.manifest import Receipt, StoredFile, StoredFit
 from shardmill.limits import BATCH_BYTES
+from shardmill.threads import map_waiting
 
 
 class StagedFile(storage.NewFile):
@@ -56,7 +59,9 @@ def stage_copy(
 
 
 def has_files_of(folder: DatasetFolder, receipt: Receipt) -> bool:
-    return all(is_at_hand(folder, file) for file in receipt.files())
+    check = functools.partial(is_at_hand, folder)
+    files = folder.unlisted(list(receipt.files()))
+    return all((map_waiting if folder.is_remote else map)(check, files))
 
 
 def is_at_hand(folder: DatasetFolder, file: StoredFile) -> bool:

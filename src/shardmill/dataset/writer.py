@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import os
 from collections.abc import Callable, Sequence
@@ -46,6 +47,8 @@ from shardmill.storage.new_file import OWN_PATH, PARTIAL_NAME
 from shardmill.storage.objects import Conflict, Unavailable
 from shardmill.threads import map_waiting
 
+_SHARDS_IN_A_SEGMENT = 4096
+
 
 def refuse_foreign_files(folder: DatasetFolder) -> None:
     """Refuses a folder in which a commit would replace something that shardmill did not write."""
@@ -87,6 +90,19 @@ def stage_segment(folder: DatasetFolder, receipts: Sequence[Receipt], level: int
     return stage(folder, SEGMENTS, f"{level:x}", ".json", data)
 
 
+def _in_segments(receipts: Sequence[Receipt]) -> list[list[Receipt]]:
+    """Several segments of a large dataset are fetched and parsed side by side."""
+    groups: list[list[Receipt]] = [[]]
+    size = 0
+    for receipt in receipts:
+        if size >= _SHARDS_IN_A_SEGMENT:
+            groups.append([])
+            size = 0
+        groups[-1].append(receipt)
+        size += len(receipt.shards)
+    return groups
+
+
 @dataclass(frozen=True)
 class DatasetWriter:
     """Makes staged shards the dataset, in one commit."""
@@ -104,6 +120,7 @@ class DatasetWriter:
         in_place: bool = False,
     ) -> None:
         """`manifest` has all but the contents. `in_place` is for files of another program's."""
+        staged = functools.partial(stage_segment, self.folder)
         contents = Contents(
             format=self.sink.name,
             format_options=self.sink.options(),
@@ -112,7 +129,7 @@ class DatasetWriter:
             parse_spec={} if in_place else self.sink.parse_spec(self.schema),
             splits=split_sizes(self.splits, receipts),
             counts=Counts.total(receipt.counts for receipt in receipts),
-            segments=(stage_segment(self.folder, receipts),),
+            segments=tuple(map_waiting(staged, _in_segments(receipts))),
             sources_key=sources_key,
             in_place=in_place,
         )
@@ -205,8 +222,8 @@ def switch_manifest(folder: DatasetFolder, manifest: Manifest) -> None:
 
 
 def _paths_in(folder: DatasetFolder, manifest: Manifest) -> set[str]:
-    written = (file for receipt in folder.receipts(manifest) for file in receipt.files())
-    return {file.path for file in (*manifest.files(), *written)}
+    written = (file for receipt in folder.each_receipt(manifest) for file in receipt.files())
+    return {file.path for file in itertools.chain(manifest.files(), written)}
 
 
 def _arriving(folder: DatasetFolder, files: Sequence[StoredFile]) -> set[str]:
@@ -260,9 +277,9 @@ def discard_staged(folder: DatasetFolder) -> None:
 
 def _delete_staged_objects(folder: DatasetFolder, in_use: set[str]) -> None:
     storage.remove_tree(folder.path(RECEIPTS))
-    unused = staged_objects(folder) - in_use - retired_objects(folder).keys()
-    map_waiting(storage.remove, map(folder.path, filter(OWN_PATH.fullmatch, unused)))
-    storage.remove_tree(folder.path(STAGED))
+    unused = (marked := staged_objects(folder)) - in_use - retired_objects(folder).keys()
+    storage.remove_all(map(folder.path, filter(OWN_PATH.fullmatch, unused)))
+    storage.remove_all(folder.path(STAGED, path) for path in marked)
 
 
 def _delete_partial_files(folder: DatasetFolder) -> None:
@@ -307,5 +324,5 @@ def amend(
                 if not backoff.wait():
                     raise Unavailable(f"{folder}: too many writers commit at once.") from None
     if folder.is_remote:
-        map_waiting(storage.remove, [folder.path(STAGED, file.path) for file in files])
+        storage.remove_all(folder.path(STAGED, file.path) for file in files)
     return manifest

@@ -11,7 +11,7 @@ from shardmill.arrow.padding import has_pad_id, holds_integer_lists, padded_like
 from shardmill.arrow.types import schema_to_text
 from shardmill.dataset.folder import DatasetFolder
 from shardmill.dataset.manifest import Manifest
-from shardmill.dataset.pages import DiskCache
+from shardmill.dataset.page_caches import DiskCache
 from shardmill.dataset.reader import open_split
 from shardmill.errors import RecipeError, UsageError
 from shardmill.loader import arguments as check

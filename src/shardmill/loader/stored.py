@@ -123,8 +123,9 @@ class Stored(Node[Rows]):
     @classmethod
     def of_split(cls, split: StoredSplit) -> "Stored":
         columns = [(column.name, type_name(column.type)) for column in split.schema]
-        key = digest(columns, [(shard.rows, shard.data.sha256) for shard in split.shards])
-        paths = tuple(split.folder.path(shard.data.path) for shard in split.shards)
+        rows, checksums = split.shards.numbers("rows").tolist(), split.shards.texts("data.sha256")
+        key, root = digest(columns, list(zip(rows, checksums, strict=True))), split.folder.path("")
+        paths = tuple(root + path for path in split.shards.texts("data.path"))
         return cls(split, key, frozenset(split.schema.names), paths)
 
     @property
@@ -158,8 +159,11 @@ class Stored(Node[Rows]):
 
     @property
     def loads_independently(self) -> bool:
-        # The caches of blocks and of fetched pages count on the order, and variants have threads.
-        return isinstance(self.source, StoredSplit) and not self.source.folder.is_remote
+        # The caches of blocks and of pages in memory count on the order. Variants have threads.
+        split = self.source
+        return isinstance(split, StoredSplit) and bool(
+            split.disk_cache or not split.folder.is_remote
+        )
 
     @property
     def indexed(self) -> bool:

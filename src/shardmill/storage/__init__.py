@@ -5,7 +5,7 @@ import functools
 import hashlib
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
 from shardmill.errors import StorageError
@@ -19,6 +19,7 @@ from shardmill.storage.listing import (
     nearest_name,
 )
 from shardmill.storage.new_file import NewFile, write_atomically
+from shardmill.storage.objects import held
 from shardmill.storage.paths import is_url, lies_inside, resolve, store_of, system_of
 from shardmill.storage.system import FileStatus, reporting, shown
 
@@ -52,6 +53,8 @@ def size_of(path: str) -> int | None:
 
 
 def current_version(path: str) -> str:
+    if fetched := held(path):
+        return fetched.version
     if (status := status_of(path)) is None:
         raise StorageError(f"{shown(path)}: cannot read: it is no longer there.")
     return status.version
@@ -89,6 +92,12 @@ def touch(path: str) -> None:
 
 def remove(path: str) -> None:
     system_of(path).remove(path)
+
+
+def remove_all(paths: Iterable[str]) -> None:
+    """They lie on disks, or in one bucket."""
+    if paths := list(paths):
+        system_of(paths[0]).remove_all(paths)
 
 
 def remove_tree(folder: str) -> None:

@@ -3,6 +3,7 @@
 import base64
 import http.client
 import os
+from collections.abc import Sequence
 from typing import Any, BinaryIO
 
 import google_crc32c
@@ -42,6 +43,8 @@ _BROKEN = (
 class GoogleCloudStorage(ObjectStore):
     service = "Cloud Storage"
     permissions = "the role Storage Object Viewer, or Storage Object User to write,"
+
+    deletes_at_once = 100
 
     def __init__(self) -> None:
         credentials = credentials_for("A gs:// path", "STORAGE_EMULATOR_HOST")
@@ -101,6 +104,12 @@ class GoogleCloudStorage(ObjectStore):
 
     def _delete(self, bucket: str, key: str) -> None:
         self._blob(bucket, key).delete(**_ONCE)
+
+    def _delete_many(self, bucket: str, _: str, keys: Sequence[str]) -> bool:
+        with self._client.batch():
+            for key in keys:
+                self._delete(bucket, key)
+        return True
 
     def _blob(self, bucket: str, key: str) -> Any:
         return self._bucket(bucket).blob(key)

@@ -2,17 +2,19 @@
 
 import abc
 import contextlib
+import contextvars
 import enum
 import io
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Any, BinaryIO, ClassVar, TypeVar
 
 from shardmill.errors import StorageError, printable, quote
 from shardmill.retry import Backoff
 from shardmill.storage.system import FileStatus, FileSystem
-from shardmill.threads import map_waiting, start_waiting
+from shardmill.threads import MOST_REQUESTS, map_waiting, start_waiting
 
 _FIRST_BYTES = 256 << 10
 _MOST_BYTES = 8 << 20
@@ -28,6 +30,23 @@ _TRIES_AT_FIRST = 4
 _MOST_NAMES_SUGGESTED = 1000
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Fetched:
+    """The whole of one version of an object."""
+
+    url: str
+    version: str
+    data: bytes
+
+
+HELD = contextvars.ContextVar[Fetched | None]("held", default=None)
+"""An object that this thread reads from memory."""
+
+
+def held(url: str) -> Fetched | None:
+    return found if (found := HELD.get()) and found.url == url else None
 
 
 class RangeReader(io.RawIOBase):
@@ -123,6 +142,9 @@ class ObjectStore(FileSystem):
     permissions: ClassVar[str]
     """What to grant when access is denied."""
 
+    deletes_at_once: ClassVar[int]
+    """How many objects one request may delete."""
+
     _has_answered = False
 
     @abc.abstractmethod
@@ -154,6 +176,10 @@ class ObjectStore(FileSystem):
     @abc.abstractmethod
     def _delete(self, bucket: str, key: str) -> None: ...
 
+    @abc.abstractmethod
+    def _delete_many(self, bucket: str, _: str, keys: Sequence[str]) -> bool:
+        """Returns whether all are gone."""
+
     def status(self, path: str) -> FileStatus | None:
         with contextlib.suppress(Missing):
             return self._request("read", path, self._head) if _split(path)[1] else None
@@ -180,12 +206,16 @@ class ObjectStore(FileSystem):
 
     def open_read(self, path: str) -> BinaryIO:
         """Reads the version that is there now, or fails."""
+        if fetched := held(path):
+            return io.BufferedReader(io.BytesIO(fetched.data))
         status = self._request("read", path, self._head)
         raw = RangeReader(lambda span: self.read_range(path, span, status.version), status.size)
         return io.BufferedReader(raw)
 
-    def read_bytes(self, path: str) -> bytes:
-        return self._request("read", path, self._get, None, None)
+    def read_bytes(self, path: str, version: str | None = None) -> bytes:
+        if fetched := held(path):
+            return fetched.data
+        return self._request("read", path, self._get, None, version)
 
     def read_range(self, path: str, span: range, version: str | None = None) -> bytes:
         data = self._request("read", path, self._get, span, version)
@@ -226,7 +256,22 @@ class ObjectStore(FileSystem):
             self._request("delete", path, self._delete)
 
     def remove_tree(self, folder: str) -> None:
-        map_waiting(self.remove, [url for url, _ in self.listing(f"{folder}/")])
+        self.remove_all([url for url, _ in self.listing(f"{folder}/")])
+
+    def remove_all(self, paths: Sequence[str]) -> None:
+        """They lie in one bucket."""
+        step = self.deletes_at_once
+        map_waiting(self._remove_some, (paths[n : n + step] for n in range(0, len(paths), step)))
+
+    def _remove_some(self, paths: Sequence[str]) -> None:
+        keys = [_split(path)[1] for path in paths]
+        with contextlib.suppress(StorageError):
+            if len(keys) > MOST_REQUESTS and self._request(
+                "delete", paths[0], self._delete_many, keys
+            ):
+                return
+        # Single requests tell which object is at fault, and which one was merely gone.
+        map_waiting(self.remove, paths)
 
     def _request(self, verb: str, url: str, send: Callable[..., T], *more: object) -> T:
         backoff = Backoff()

@@ -1,6 +1,8 @@
 """Amazon S3 and the services that speak its protocol, through boto3."""
 
 import os
+from collections.abc import Sequence
+from datetime import datetime
 from typing import Any, BinaryIO
 
 import urllib3
@@ -32,8 +34,11 @@ class S3(ObjectStore):
     service = "S3"
     permissions = "s3:ListBucket and s3:GetObject, and s3:PutObject and s3:DeleteObject to write,"
 
+    deletes_at_once = 1000
+
     def __init__(self) -> None:
         import boto3
+        import botocore.session
         from botocore import config, exceptions
 
         self._errors = exceptions
@@ -44,7 +49,11 @@ class S3(ObjectStore):
             max_pool_connections=CONNECTIONS,
         )
         try:
-            session = boto3.Session()
+            core = botocore.session.Session()
+            core.get_component("response_parser_factory").set_parser_defaults(
+                timestamp_parser=_moment
+            )
+            session = boto3.Session(botocore_session=core)
             if session.get_credentials() is None:
                 raise exceptions.NoCredentialsError()
             self._client = session.client("s3", config=settings)
@@ -111,6 +120,17 @@ class S3(ObjectStore):
 
     def _delete(self, bucket: str, key: str) -> None:
         self._client.delete_object(Bucket=bucket, Key=key)
+
+    def _delete_many(self, bucket: str, _: str, keys: Sequence[str]) -> bool:
+        which = {"Objects": [{"Key": key} for key in keys], "Quiet": True}
+        return not self._client.delete_objects(Bucket=bucket, Delete=which).get("Errors")
+
+
+def _moment(text: str) -> datetime:
+    """botocore's parser takes any form of date, and most of the time of a listing."""
+    from botocore.utils import parse_timestamp
+
+    return datetime.fromisoformat(text) if str(text).endswith("Z") else parse_timestamp(text)
 
 
 def _agree_to_pay(request: Any, **_: object) -> None:

@@ -4,7 +4,7 @@ import abc
 import contextlib
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -58,6 +58,10 @@ class FileSystem(abc.ABC):
     @abc.abstractmethod
     def remove(self, path: str) -> None:
         """Deletes a file, if it exists."""
+
+    def remove_all(self, paths: Sequence[str]) -> None:
+        for path in paths:
+            self.remove(path)
 
     @abc.abstractmethod
     def remove_tree(self, folder: str) -> None: ...

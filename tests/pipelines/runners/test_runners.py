@@ -13,7 +13,7 @@ from apache_beam.options.pipeline_options import PipelineOptions
 
 import shardmill
 from shardmill.pipelines import progress
-from shardmill.pipelines.runners import launcher, remote
+from shardmill.pipelines.runners import launcher, remote, staging
 from shardmill.pipelines.runners.dependencies import Dependencies, code_to_stage
 from shardmill.pipelines.stages import Map, run_in_threads
 from shardmill.storage.objects import Unavailable
@@ -167,7 +167,7 @@ def test_the_launcher_ends_a_stream_that_only_a_person_can_mend(gcs, dataflow, m
 
 def test_an_image_of_the_users_needs_no_pins(folder):
     options = PipelineOptions(["--environment_type=DOCKER", "--environment_config=acme/worker"])
-    remote.stage_dependencies(options, Dependencies(), str(folder))
+    staging.stage_dependencies(options, Dependencies(), str(folder))
     assert os.listdir(folder) == [f"shardmill-{shardmill.__version__}-py3-none-any.whl"]
 
 

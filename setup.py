@@ -98,6 +98,8 @@ PROJECT = dict(  # noqa: C408
             "jax",
             "jsonschema",
             "megatron-core",
+            "mkdocs>=1.6,<2",
+            "mkdocs-material",
             "mypy",
             "openpyxl",
             "polars",

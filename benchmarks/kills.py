@@ -1,6 +1,6 @@
 """Kills builds, appends, copies, exchanges and streams, or fails their writes, and checks the rest.
 
-python -m benchmarks.kills [--kills 1000] [--seed 0] [--scenes build stream]
+python -m benchmarks.kills [--kills 1000] [--seed 0] [--scenes build stream] [--bucket]
 
 Each time the output must be the earlier dataset or the new one, whole. Running again must then
 give exactly the new one, and leave no stale file.
@@ -8,6 +8,7 @@ give exactly the new one, and leave no stale file.
 
 import argparse
 import collections
+import contextlib
 import errno
 import itertools
 import multiprocessing
@@ -26,7 +27,11 @@ from pyarrow import parquet
 
 import shardmill
 from benchmarks.measuring import print_table
+from benchmarks.slow_bucket import URL, SlowBucket
+from shardmill import retry, storage
+from shardmill.dataset import lock
 from shardmill.dataset.folder import INDEXES, RECEIPTS, STAGED, DatasetFolder
+from shardmill.dataset.retention import retired_objects
 from shardmill.dataset.verify import problems_in
 from shardmill.pipelines import exchange
 
@@ -47,9 +52,10 @@ PROCESSES = multiprocessing.get_context("fork")
 class Build:
     """Some of its sources change before each run."""
 
-    def __init__(self, folder, output):
+    def __init__(self, folder, output, url=None):
         (folder / "in").mkdir(parents=True)
-        self.folder, self.out, self.output = folder, folder / "out", output
+        self.folder, self.output = folder, output
+        self.out = f"{url}/{folder.name}/out" if url else str(folder / "out")
         self.ids, self.version = {}, 0
         self.write(range(FILES))
 
@@ -89,10 +95,10 @@ class Build:
     def stale_files(self):
         folder = DatasetFolder.at(self.out)
         named = {file.path for each in folder.receipts(folder.manifest()) for file in each.files()}
-        places = [self.out / name for name in ("train", INDEXES, STAGED, RECEIPTS)]
-        files = [file for place in places for file in place.rglob("*") if file.is_file()]
-        unnamed = [file for file in files if str(file.relative_to(self.out)) not in named]
-        return [*unnamed, *self.out.rglob("*.partial")]
+        files = {path[len(self.out) + 1 :] for path in storage.files_under(self.out)}
+        places = ("train", INDEXES, STAGED, RECEIPTS)
+        unnamed = files - named - retired_objects(folder).keys()
+        return [path for path in unnamed if path.startswith(places) or path.endswith(".partial")]
 
 
 class Append(Build):
@@ -168,14 +174,19 @@ def _child(scene, fault, at, delay, count):
     numbers = itertools.count(1)
 
     def watch(event, arguments):
-        if event not in _CHANGES or threading.current_thread().name == "check":
-            return
-        is_read = event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR)
-        if is_read or not str(arguments[0]).startswith(str(scene.folder)):
-            return
+        if event == "http.client.send":
+            # A reset is tried again, so it takes more of them to end a run.
+            if bytes(arguments[1][:4]) in (b"PUT ", b"POST", b"DELE"):
+                change(ConnectionResetError(), 12)
+        elif event in _CHANGES and str(arguments[0]).startswith(str(scene.folder)):
+            is_read = event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR)
+            if not is_read and threading.current_thread().name != "check":
+                change(OSError(errno.EIO, os.strerror(errno.EIO), arguments[0]), 3)
+
+    def change(error, times):
         count.value = number = next(numbers)
-        if fault == "error" and at <= number < at + 3:
-            raise OSError(errno.EIO, os.strerror(errno.EIO), arguments[0])
+        if fault == "error" and at <= number < at + times:
+            raise error
         if fault == "kill" and number == at:
             if delay:
                 threading.Timer(delay, os.kill, (os.getpid(), signal.SIGKILL)).start()
@@ -224,15 +235,23 @@ def play(scene, twin, kills, seeded):
     return tally
 
 
-def tally_of(name, kills, seed):
+def tally_of(name, kills, seed, url=None):
     seeded, total = random.Random(f"{name} {seed}"), collections.Counter()
     with tempfile.TemporaryDirectory() as folder:
         # Short plays keep the datasets small.
         for number, start in enumerate(range(0, kills, 10)):
             output = OUTPUTS[number % len(OUTPUTS)]
-            pair = (SCENES[name](Path(folder, f"{name}-{number}{n}"), output) for n in "ab")
+            pair = (SCENES[name](Path(folder, f"{name}-{number}{n}"), output, url) for n in "ab")
             total.update(play(*pair, min(10, kills - start), seeded))
     return total
+
+
+@contextlib.contextmanager
+def in_a_bucket():
+    """With short waits, since each run has to outlast the lease of the killed one."""
+    retry.WAITS, lock.RENEW_SECONDS, lock.LEASE_SECONDS = (0.001,) * len(retry.WAITS), 0.1, 0.5
+    with SlowBucket(delay=0).running():
+        yield URL
 
 
 def main():
@@ -240,9 +259,11 @@ def main():
     parser.add_argument("--kills", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--scenes", nargs="+", choices=SCENES, default=list(SCENES))
+    parser.add_argument("--bucket", action="store_true", help="write to an emulator of S3")
     arguments = parser.parse_args()
     kills = arguments.kills // len(arguments.scenes)
-    found = {name: tally_of(name, kills, arguments.seed) for name in arguments.scenes}
+    with in_a_bucket() if arguments.bucket else contextlib.nullcontext() as url:
+        found = {name: tally_of(name, kills, arguments.seed, url) for name in arguments.scenes}
     columns = {"kill": "Kills", "error": "Storage errors", "committed": "After a commit"}
     failures = {"damaged": "Not whole", "wrong": "Wrong after a rerun", "stale": "Stale files"}
     print_table(

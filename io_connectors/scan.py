@@ -91,6 +91,10 @@ class Task:
         return sum(partition.size for partition in self.partitions)
 
     @property
+    def cost(self) -> int:
+        return self.size + _COST_OF_A_PARTITION * len(self.partitions)
+
+    @property
     def largest_partition(self) -> int:
         return max(partition.size for partition in self.partitions)
 

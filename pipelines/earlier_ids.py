@@ -1,10 +1,12 @@
 """Finds the ids that an output has given, for the ops that keep them."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterable, Mapping, Sequence
 
 from shardmill import storage
 from shardmill.dataset.folder import DatasetFolder
-from shardmill.errors import DatasetError
+from shardmill.dataset.manifest import Manifest
+from shardmill.errors import DatasetError, ShardmillError
 from shardmill.recipe.model import Recipe
 from shardmill.recipe.variants import BASE
 from shardmill.transforms.feature import Chain, Step
@@ -16,10 +18,7 @@ from shardmill.transforms.transform import FittedTransform
 
 def earlier_ids(recipe: Recipe, variants: Mapping[str, Sequence[Chain]]) -> dict[str, Statistics]:
     """By `earlier_key`. They outlast an edit of the recipe, as long as a name stays."""
-    wanted = {
-        variant: [(chain, s) for chain in chains for s in chain.steps if _keeps_ids(s)]
-        for variant, chains in variants.items()
-    }
+    wanted = {variant: _keeping(chains) for variant, chains in variants.items()}
     if not (recipe.output and any(wanted.values())):
         return {}
     folder, found = (
@@ -41,6 +40,25 @@ def earlier_ids(recipe: Recipe, variants: Mapping[str, Sequence[Chain]]) -> dict
             "the tokens anew."
         ) from None
     return found
+
+
+def ids_lost(
+    folder: DatasetFolder, manifest: Manifest, variants: Mapping[str, Sequence[Chain]]
+) -> list[str]:
+    """The features of an output whose kept ids a build of these would not take over."""
+    fit, lost = manifest.next_transform or manifest.transform, dict[str, None]()
+    fits = {manifest.recipe.get("variant", BASE): fit, **fit.variants} if fit else {}
+    for variant, own in fits.items():
+        taken = {name for each in _keeping(variants.get(variant, ())) for name in _names_of(*each)}
+        # A transform that cannot be read has lost them already.
+        with contextlib.suppress(ShardmillError):
+            for chain, step in _keeping(FittedTransform(folder.read(own.file)).chains.values()):
+                lost |= {chain.name: None} if taken.isdisjoint(_names_of(chain, step)) else {}
+    return list(lost)
+
+
+def _keeping(chains: Iterable[Chain]) -> list[tuple[Chain, Step]]:
+    return [(chain, step) for chain in chains for step in chain.steps if _keeps_ids(step)]
 
 
 def _keeps_ids(step: Step) -> bool:

@@ -1,7 +1,5 @@
 """Decides whether a build may replace what another recipe has made."""
 
-import glob
-import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +10,7 @@ from shardmill.errors import UsageError, list_names
 from shardmill.io_connectors.files.source import FilePartition, FileSource
 from shardmill.io_connectors.files.tables import TableSource
 from shardmill.io_connectors.source import Partition, Source
+from shardmill.pipelines.earlier_ids import ids_lost
 from shardmill.pipelines.inputs import Inputs
 from shardmill.recipe.model import differing_keys
 
@@ -41,13 +40,13 @@ def why_irreplaceable(
         return "it has rows from an unbounded source"
     if "variant" in keys:
         return "it holds another variant"
-    if dropped := _keeping_ids(earlier.recipe) - _keeping_ids(inputs.recipe.identity()):
+    if dropped := ids_lost(folder, earlier, {n: view.chains for n, view in inputs.views.items()}):
         return f"only it has the ids that keep_ids has kept for {list_names(sorted(dropped))}"
     for path in _joined_paths(earlier.recipe):
         place = storage.resolve(path, inputs.recipe.base)
-        if not (storage.is_file(place) or storage.is_folder(place)):
+        if not storage.matching_files(path, inputs.recipe.base):
             return f"{storage.shown(place)}, which it was joined with, is gone"
-    stored = {mark for receipt in folder.receipts(earlier) for mark in receipt.partitions}
+    stored = {mark for receipt in folder.each_receipt(earlier) for mark in receipt.partitions}
     places = range(max(len(inputs.partitions), len(earlier.recipe["sources"])))
     parts = [each for own in inputs.partitions for each in own]
     if stored and stored <= {mark_of(number, each) for each in parts for number in places}:
@@ -61,18 +60,11 @@ def why_irreplaceable(
     return ""
 
 
-def _keeping_ids(recipe: Mapping[str, Any]) -> set[str]:
-    features = recipe.get("features") or {}
-    return {name for name, own in features.items() if '"keep_ids": true' in json.dumps(own)}
-
-
 def _joined_paths(recipe: Mapping[str, Any]) -> list[str]:
-    """Without globs."""
     joins = (each["join"] for each in recipe.get("rows", ()) if "join" in each)
     sources = (each["source"] for each in joins if isinstance(each["source"], Mapping))
     given = (own.get("path", ()) for each in sources for own in each.values())
-    paths = (path for each in given for path in ([each] if isinstance(each, str) else each))
-    return [path for path in paths if glob.escape(path) == path]
+    return [path for each in given for path in ([each] if isinstance(each, str) else each)]
 
 
 def _could_lose_files(source: Source[Any], partitions: Sequence[Partition], base: str) -> bool:

@@ -208,7 +208,9 @@ class RecalledPartitions:
             return []
         inputs = self.plan.inputs
         sources = range(len(inputs.partitions))
-        return new_tasks(inputs.recipe, [self.recalled.get(n) or inputs.divide(n) for n in sources])
+        return new_tasks(
+            inputs.recipe.output, [self.recalled.get(n) or inputs.divide(n) for n in sources]
+        )
 
     @contextlib.contextmanager
     def fitting(self) -> Iterator[None]:

@@ -2,23 +2,23 @@
 
 from collections.abc import Collection, Sequence
 
+from shardmill.io_connectors.output import DEFAULT_SHARD_SIZE, Output
 from shardmill.io_connectors.scan import Task, make_tasks
 from shardmill.io_connectors.source import Partition
 from shardmill.pipelines.plan import Plan
 from shardmill.pipelines.write import EarlierTask, Target
-from shardmill.recipe.model import Recipe
 
 _SHARDS_PER_TASK = 4
 _SMALLEST_TASK_LIMIT = 256 << 20
 
 
-def new_tasks(recipe: Recipe, partitions: Sequence[Sequence[Partition]]) -> list[Task]:
-    return make_tasks(partitions, _largest_task(recipe))
+def new_tasks(output: Output | None, partitions: Sequence[Sequence[Partition]]) -> list[Task]:
+    return make_tasks(partitions, _largest_task(output))
 
 
-def _largest_task(recipe: Recipe) -> int:
-    assert recipe.output is not None
-    return max(_SHARDS_PER_TASK * recipe.output.shard_size, _SMALLEST_TASK_LIMIT)
+def _largest_task(output: Output | None) -> int:
+    size = output.shard_size if output else DEFAULT_SHARD_SIZE
+    return max(_SHARDS_PER_TASK * size, _SMALLEST_TASK_LIMIT)
 
 
 def tasks_for(target: Target, plan: Plan) -> list[Task]:
@@ -36,7 +36,7 @@ def tasks_for(target: Target, plan: Plan) -> list[Task]:
 
 def _cut(target: Target, plan: Plan, earlier: Collection[tuple[str, ...]]) -> list[Task]:
     """`earlier` has the marks of the partitions that are to stay together."""
-    largest, partitions = _largest_task(plan.recipe), plan.inputs.divided
+    largest, partitions = _largest_task(plan.recipe.output), plan.inputs.divided
     if not earlier:
         return make_tasks(partitions, largest)
     # The ids by which keyed steps know rows count on a task's partitions being neighbours.

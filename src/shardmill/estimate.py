@@ -1,5 +1,6 @@
 """Estimates from a sample what each way of storing a recipe's variants would cost."""
 
+import heapq
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -10,9 +11,10 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 
+from shardmill import storage
 from shardmill.arrow.arrays import batch_of
 from shardmill.chunks import Chunk
-from shardmill.dataset.folder import DatasetFolder
+from shardmill.dataset.folder import MANIFEST, DatasetFolder
 from shardmill.dataset.reader import StoredSplit
 from shardmill.dataset.shards import ShardSeries
 from shardmill.errors import DataError, UsageError
@@ -22,8 +24,10 @@ from shardmill.loader.stored import Stored
 from shardmill.pipelines.plan import Plan
 from shardmill.pipelines.sample import take_spread_sample
 from shardmill.pipelines.saving import encoded_size
+from shardmill.pipelines.tasks import new_tasks
 from shardmill.recipe.variants import BASE
-from shardmill.threads import usable_cores
+from shardmill.storage.prefetch import SMALL_OBJECT
+from shardmill.threads import MOST_REQUESTS, usable_cores
 from shardmill.transforms.decoder import Decoder
 from shardmill.transforms.feature import Chain, Known, kinds_of, stored_among
 from shardmill.transforms.program import partial_routes, rows_at_a_time, run_routes
@@ -34,6 +38,13 @@ T = TypeVar("T")
 _SAMPLE_BYTES = 32 << 20
 _MOST_ROWS_TRIED = 16_384
 _MOST_BYTES_TRIED = 4 << 20
+# These four are from benchmarks/scale.py.
+_REQUESTS_A_SHARD = 4
+_REQUEST_SECONDS = 0.002
+_REQUESTS_A_COMMIT = 60
+_COMMIT_SECONDS_A_SHARD = 0.0007
+_UPLOAD_RATE = 50e6
+"""The bytes a second that one connection is assumed to carry, since `plan` writes nothing there."""
 
 
 @dataclass(frozen=True)
@@ -44,10 +55,46 @@ class _Trial:
     transforming: float
     writing: float
     loading: float
+    shards: float
 
 
-def estimate(plan: Plan) -> dict[str, Any]:
-    """Times are this machine's, without the seconds that a command needs to start."""
+@dataclass(frozen=True)
+class _Job:
+    """How a pass is spread over the workers, and what the output's storage adds to it."""
+
+    tasks: int
+    longest_share: float
+    """Of the work, what the worker has that finishes last."""
+    round_trip: float
+    """The seconds that a request to the output takes, or 0 on a disk."""
+
+    @classmethod
+    def of(cls, plan: Plan, workers: int | None) -> "_Job":
+        recipe, output = plan.recipe, plan.recipe.output
+        tasks = new_tasks(output, plan.inputs.sampled)
+        loads = [0] * min(workers or usable_cores(), len(tasks))
+        for task in tasks:
+            heapq.heapreplace(loads, loads[0] + task.cost)
+        # On one machine, a task that is too large gets several threads.
+        share = max(loads) / sum(loads) if workers else 1 / usable_cores()
+        root = storage.resolve(output.path, recipe.base) if output else ""
+        ask = partial(storage.is_file, DatasetFolder(root).path(MANIFEST))
+        trip = min(_timed(ask)[0] for _ in range(3)) if storage.is_url(root) else 0
+        return cls(len(tasks), share, trip)
+
+    def seconds(self, work: float, size: float, shards: float) -> float:
+        """`work` is in seconds of one core. Each task ends a shard of its own."""
+        if not (self.round_trip and size):
+            return work * self.longest_share
+        shards = max(shards, self.tasks)
+        at_once = MOST_REQUESTS if size / shards <= SMALL_OBJECT else 1
+        uploads = shards * _REQUESTS_A_SHARD * max(self.round_trip / at_once, _REQUEST_SECONDS)
+        commit = _REQUESTS_A_COMMIT * self.round_trip + shards * _COMMIT_SECONDS_A_SHARD
+        return (work + uploads + size / _UPLOAD_RATE) * self.longest_share + commit
+
+
+def estimate(plan: Plan, workers: int | None = None) -> dict[str, Any]:
+    """Times are for so many cores like this machine's, without the time that they need to start."""
     if plan.inputs.preprocessing:
         raise UsageError("plan cannot estimate a preprocessing_fn. Build a sample of the rows.")
     source_bytes = sum(each.size for own in plan.inputs.sampled for each in own)
@@ -63,6 +110,7 @@ def estimate(plan: Plan) -> dict[str, Any]:
     fitting = reading + fit_seconds / len(weights) if plan.is_fitted else 0
     batch = _typical_rows(pa.concat_batches([chunk.batch for _, chunk in sample.chunks]), weights)
     try_columns = partial(_trial, plan.recipe.output or Output(path="."), known)
+    job = _Job.of(plan, workers)
     copy = _shared_columns(plan, batch, known) if len(plan.views) > 1 else None
     shared = copy and try_columns(batch, copy)
     variants = {}
@@ -77,10 +125,11 @@ def estimate(plan: Plan) -> dict[str, Any]:
         variants[name] = {
             "rows": round(count),
             "bytes": round(count * trial.bytes),
-            "build_seconds": (
-                rows * (fitting + reading) + count * (trial.transforming + trial.writing)
-            )
-            / cores,
+            "build_seconds": job.seconds(
+                rows * (fitting + reading) + count * (trial.transforming + trial.writing),
+                count * trial.bytes,
+                count * trial.shards,
+            ),
             "rows_per_second": {
                 "written_out": 1 / trial.loading,
                 "shared": shared and 1 / (shared.loading + (left or 0) / cores),
@@ -91,15 +140,19 @@ def estimate(plan: Plan) -> dict[str, Any]:
     return {
         "sampled_rows": len(weights),
         "source_bytes": source_bytes,
-        "fit_seconds": rows * fitting / cores,
+        "workers": workers or cores,
+        "tasks": job.tasks,
+        "fit_seconds": job.seconds(rows * fitting, 0, 0),
         "recipe": variants.pop(BASE),
         "variants": variants,
         "shared": shared
         and {
             "bytes": round(rows * shared.bytes),
-            "build_seconds": rows
-            * (fitting + reading + shared.transforming + shared.writing)
-            / cores,
+            "build_seconds": job.seconds(
+                rows * (fitting + reading + shared.transforming + shared.writing),
+                rows * shared.bytes,
+                rows * shared.shards,
+            ),
         },
     }
 
@@ -150,7 +203,8 @@ def _trial(
         stored = StoredSplit(folder.staging, output.format, columns.schema, shards)
         loading = min(_timed(partial(_load, stored))[0] for _ in range(2))
     size = sum(shard.data.size + shard.index.size for shard in shards)
-    return _Trial(*(each / len(batch) for each in (size, transforming, writing, loading)))
+    count = max(sum(each.uncompressed for each in shards) / output.shard_size, len(shards) - 1)
+    return _Trial(*(each / len(batch) for each in (size, transforming, writing, loading, count)))
 
 
 def _load(stored: StoredSplit) -> Sequence[Any]:

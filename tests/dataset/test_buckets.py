@@ -3,10 +3,12 @@
 import gzip
 import io
 import json
+import os
 import pickle
 import random
 import re
 import tarfile
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
@@ -210,7 +212,7 @@ def test_one_row_costs_one_page_and_a_read_in_order_is_fetched_ahead_and_once(gc
 
 def test_the_disk_cache_spares_requests_stays_in_bounds_and_mends_itself(gcs, tmp_path):
     out, cache = f"{gcs.url}/out", tmp_path / "cache"
-    shardmill.build(recipe(gcs))
+    shardmill.build(recipe(gcs, shard_size=20_000))
 
     def requests_of_an_epoch(size):
         blocks.PAGES.clear()
@@ -220,14 +222,49 @@ def test_the_disk_cache_spares_requests_stays_in_bounds_and_mends_itself(gcs, tm
 
     assert requests_of_an_epoch("1MB") > 0
     assert requests_of_an_epoch("1MB") == 0
-    next(cache.iterdir()).write_bytes(b"damaged")
-    assert requests_of_an_epoch("1MB") == 1
-    for page in cache.iterdir():
-        page.unlink()
+    for damage in (lambda data: b"cut", lambda data: bytes(500) + data[500:]):
+        for file in sorted(cache.iterdir(), key=lambda each: each.stat().st_size)[::4]:
+            file.write_bytes(damage(file.read_bytes()))
+        assert requests_of_an_epoch("1MB") > 0
+        assert requests_of_an_epoch("1MB") == 0
+    for file in cache.iterdir():
+        file.unlink()
     (cache / "notes.txt").write_bytes(b"")
-    requests_of_an_epoch(50_000)
-    assert 0 < sum(page.stat().st_size for page in cache.iterdir()) <= 50_000
+    requests_of_an_epoch(80_000)
+    assert 0 < sum(file.stat().st_blocks * 512 for file in cache.iterdir()) <= 80_000
     assert (cache / "notes.txt").exists()
+
+
+@pytest.mark.parametrize("how", [None, {}, {"block_size": 4000, "blocks": 3}], ids=str)
+def test_loaders_that_share_a_cache_fetch_no_byte_twice(gcs, tmp_path, how):
+    shardmill.build(recipe(gcs, format="binary"))
+
+    def epoch(_):
+        rows = shardmill.open(f"{gcs.url}/out", cache_dir=tmp_path / "cache")
+        batches = (rows if how is None else rows.shuffle(0, **how)).batch(16)
+        return sorted(n for batch in batches for n in batch["id"])
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(epoch, range(3))) == [list(range(3000))] * 3
+    spans = [re.findall(r"\d+", str(each.headers["range"])) for each in reads_of(gcs)]
+    (key,) = gcs.keys("out/train")
+    assert sum(int(last) + 1 - int(first) for first, last in spans) <= len(gcs.get(key))
+
+
+def test_a_full_disk_or_a_repaired_object_only_costs_requests(gcs, tmp_path, monkeypatch):
+    shardmill.build(recipe(gcs))
+    (key,), options = gcs.keys("out/train"), {"cache_dir": tmp_path / "cache"}
+    gcs.put(key, (whole := gcs.get(key)).replace(b"row 1500", b"row 1501"))
+    with pytest.raises(shardmill.DatasetError, match="row 1500"):
+        rows_of(f"{gcs.url}/out", **options)
+    gcs.put(key, whole)
+    assert rows_of(f"{gcs.url}/out", **options) == ROWS
+    monkeypatch.setattr(os, "pwrite", lambda *_: 0)
+    assert rows_of(f"{gcs.url}/out", cache_dir=tmp_path / "full") == ROWS
+    gcs.delete(key)
+    blocks.PAGES.clear()
+    with pytest.raises(shardmill.DatasetError, match="is missing"):
+        rows_of(f"{gcs.url}/out")
 
 
 def test_a_true_shuffle_of_what_cannot_be_kept_gets_advice(gcs, monkeypatch):

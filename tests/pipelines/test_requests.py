@@ -1,6 +1,13 @@
 """What a build asks of a bucket grows no faster than its data."""
 
+import collections
+import functools
 import io
+import json
+import re
+import statistics
+import threading
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -8,9 +15,16 @@ import pytest
 from pyarrow import parquet
 
 import shardmill
-from shardmill.dataset import page_caches
+from shardmill import estimate
+from shardmill.dataset import page_caches, writer
+from shardmill.io_connectors import Text, scan
 from shardmill.io_connectors.formats.blocks import SharedCache
+from shardmill.io_connectors.sources import archive
 from shardmill.pipelines import exchange
+from shardmill.pipelines.reader import TaskReader
+from tests.media.files import save_tar
+
+pytestmark = pytest.mark.usefixtures("folder")
 
 
 def source_in(gcs, rows):
@@ -54,3 +68,108 @@ def test_a_shuffle_reads_each_byte_a_few_times_at_any_size(gcs, monkeypatch, row
     assert sum(sizes) < 6 * rows * 1000
     found = shardmill.open(output["path"]).select("n").to_arrow()["n"].to_pylist()
     assert found != sorted(found) == list(range(rows))
+
+
+def reads_of(bucket, word):
+    asked = (each for each in bucket.proxy.log if each.method in ("GET", "HEAD"))
+    return [each for each in asked if word in each.path.partition("?")[0]]
+
+
+def test_a_small_source_object_costs_one_request_in_each_pass(bucket):
+    for number in range(60):
+        bucket.put(f"in/{number}.csv", f"n,word\n{number},w{number % 3}\n")
+    recipe = {"sources": [{"csv": {"path": f"{bucket.url}/in"}}], "output": {"path": "out"}}
+    bucket.proxy.log.clear()
+    shardmill.build(recipe)
+    # A few of them are sampled too.
+    counts = collections.Counter(
+        re.search(r"(\d+)\.csv", e.path)[1] for e in reads_of(bucket, ".csv")
+    )
+    assert (len(counts), statistics.median(counts.values())) == (60, 1)
+    assert shardmill.open("out").to_arrow()["n"].to_pylist() == list(range(60))
+
+
+def test_a_small_object_that_changes_after_the_listing_fails_the_run(bucket, monkeypatch):
+    url, listed = bucket.put("a.txt", "old\n"), Text.partitions
+
+    def then_changed(self, base):
+        found = listed(self, base)
+        bucket.put("a.txt", "new\n")
+        return found
+
+    monkeypatch.setattr(Text, "partitions", then_changed)
+    with pytest.raises(shardmill.DataError, match="changed during the run"):
+        shardmill.build({"sources": [{"text": {"path": url}}], "output": {"path": "out"}})
+
+
+def test_many_shards_are_committed_opened_and_kept_with_few_requests(bucket, monkeypatch):
+    monkeypatch.setattr(writer, "_SHARDS_IN_A_SEGMENT", 10)
+    texts = ["".join(f"{part}-{n:0100}\n" for n in range(20)) for part in range(4)]
+    sources = [{"text": {"path": bucket.put(f"{n}.txt", text)}} for n, text in enumerate(texts)]
+    output = {"path": f"{bucket.url}/out", "shard_size": 200}
+    assert shardmill.build({"sources": sources[:3], "output": output}).shards == 60
+    assert len([each for each in bucket.proxy.log if each.method == "DELETE"]) < 20
+    assert not bucket.keys("out/_shardmill/staged")
+    assert len(bucket.keys("out/_shardmill/segments")) == 3
+    bucket.proxy.log.clear()
+    rows = shardmill.open(output["path"])
+    assert rows[45]["text"] == texts[2].split()[5]
+    assert (len(reads_of(bucket, "train")), len(reads_of(bucket, "indexes"))) == (1, 1)
+    assert rows.to_arrow()["text"].to_pylist() == "".join(texts[:3]).split()
+
+
+def test_an_update_makes_no_request_for_each_shard_that_it_keeps(s3):
+    s3.put("in/0.txt", "".join(f"{n:0100}\n" for n in range(60)))
+    output = {"path": f"{s3.url}/out", "shard_size": 200}
+    shardmill.build(recipe := {"sources": [{"text": {"path": f"{s3.url}/in"}}], "output": output})
+    s3.put("in/1.txt", "last\n")
+    s3.proxy.log.clear()
+    result = shardmill.build(recipe)
+    assert (result.rows_scanned, result.shards) == (1, 61)
+    assert len(reads_of(s3, "train")) < 5
+
+
+@pytest.mark.parametrize("tars", [1, 40])
+def test_a_remote_tar_is_searched_for_its_members_once(s3, monkeypatch, tars):
+    """No worker shares its memory with another, and the members of a row lie far apart."""
+    monkeypatch.setattr(scan, "_SMALLEST_TASK", 1)
+    read, searched = archive._read_index, collections.Counter()
+    monkeypatch.setattr(archive, "_read_index", lambda f: searched.update([f.name]) or read(f))
+    in_each_worker = functools.cache(lambda task, file: archive._read_index(file))
+    work, chunks = threading.local(), TaskReader.chunks
+    monkeypatch.setattr(archive, "_index", lambda file: in_each_worker(work.number, file))
+
+    def noted(self, task, later=()):
+        work.number = task.number
+        yield from chunks(self, task, later)
+
+    monkeypatch.setattr(TaskReader, "chunks", noted)
+    keys = [[f"{tar}-{n}" for n in range(6)] for tar in range(tars)]
+    for number, own in enumerate(keys):
+        members = {f"{key}.{end}": f"{end} {key}".encode() * 99 for end in "ab" for key in own}
+        save_tar(Path("one.tar"), members)
+        s3.put(f"in/{number}.tar", Path("one.tar").read_bytes())
+    source = {"archive": {"path": f"{s3.url}/in", "partition_size": 3000}}
+    assert shardmill.build({"sources": [source], "output": {"path": "out"}}).shards > 2
+    assert list(searched.values()) == [1] * tars
+    assert shardmill.open("out").to_arrow().to_pylist() == [
+        {"__key__": key, **{end: f"{end} {key}".encode() * 99 for end in "ab"}}
+        for own in keys
+        for key in own
+    ]
+
+
+def test_plan_spreads_the_work_over_no_more_workers_than_there_are_tasks(s3, cli, monkeypatch):
+    monkeypatch.setattr(estimate, "_timed", lambda function: (0.01, function()))
+    sources = [{"text": {"path": s3.put(f"{n}.txt", "word\n" * 999)}} for n in range(4)]
+    seconds = {}
+    for output in ("out", f"{s3.url}/out"):
+        Path("r.json").write_text(json.dumps({"sources": sources, "output": {"path": output}}))
+        plans = [json.loads(cli("plan", "r.json", "--json", "--workers", n).out) for n in "1249"]
+        seconds[output[:3]] = [each["recipe"]["build_seconds"] for each in plans]
+    assert [each / seconds["out"][0] for each in seconds["out"]] == pytest.approx(
+        [1, 0.5, 0.25, 0.25]
+    )
+    assert all(remote > local for local, remote in zip(*seconds.values(), strict=True))
+    assert "4 tasks, so the other workers stay idle" in cli("plan", "r.json", "--workers", "9").out
+    assert not s3.keys("out")

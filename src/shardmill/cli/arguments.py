@@ -95,6 +95,12 @@ def _add_building(commands: Any) -> None:
     plan = _command(commands, "plan", "Estimate each variant's size and speed.", "recipe.yaml")
     _add_recipe(plan)
     plan.add_argument(
+        "--workers",
+        type=_positive,
+        metavar="N",
+        help="the cores of a cluster; default: this machine",
+    )
+    plan.add_argument(
         "--run-queries", action="store_true", help="run queries that are billed, to sample them"
     )
     cache = _command(

@@ -18,23 +18,24 @@ def plan(arguments: Namespace) -> None:
     checked = plan_of(arguments)
     costs = costs_of(checked)
     may_read = arguments.run_queries or not any(cost["is_query"] for cost in costs)
-    found = estimate(checked) if may_read else {}
+    found = estimate(checked, arguments.workers) if may_read else {}
     if arguments.json:
         print_json(found | {"billed": costs})
         return
     for cost in costs:
         print(describe_cost(cost))
     if found:
-        _print_estimate(found)
+        _print_estimate(found, arguments.workers)
     else:
         print("No query was run. To run it and estimate sizes and times, pass --run-queries.")
 
 
-def _print_estimate(found: Mapping[str, Any]) -> None:
+def _print_estimate(found: Mapping[str, Any], workers: int | None) -> None:
     sample, source = count_of(found["sampled_rows"], "row"), format_size(found["source_bytes"])
-    print(
-        f"Estimated for this machine from {sample} of {source}. Starting takes some seconds more."
-    )
+    where = f"{count_of(workers, 'core')} like this machine's" if workers else "this machine"
+    print(f"Estimated for {where} from {sample} of {source}. Starting is not included.")
+    if workers and workers > found["tasks"]:
+        print(f"The job has {count_of(found['tasks'], 'task')}, so the other workers stay idle.")
     variants = {"(the recipe's own)": found["recipe"], **found["variants"]}
     print(table([_HEADER, *(_line(name, each) for name, each in variants.items())]))
     if shared := found["shared"]:

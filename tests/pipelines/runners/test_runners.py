@@ -2,6 +2,8 @@
 
 import json
 import os
+import pickle
+import subprocess
 import sys
 import zipfile
 from importlib import metadata
@@ -63,7 +65,7 @@ def test_two_workers_elsewhere_write_the_same_shards_and_report_faults(
     with serving(service, jobs, **options), serving(workers, pool, **options):
         result = shardmill.build(recipe := recipe_in(gcs), beam_args=flags)
         assert (result.rows_written, result.rows_scanned) == (600, 1200)
-        assert not os.listdir(folder)
+        assert not os.listdir(folder) + gcs.keys(".shardmill/out/cache/jobs")
         gcs.put("bad.csv", "id\n1\nx\n")
         bad = {"sources": [{"csv": {"path": f"{gcs.url}/bad.csv"}}], "columns": {"id": "int64"}}
         with pytest.raises(shardmill.DataError, match=r'bad.csv:3: column "id": "x"'):
@@ -231,3 +233,25 @@ def test_a_module_that_is_neither_beside_the_recipe_nor_from_an_index_is_copied(
     contents = code_to_stage(Dependencies(frozenset({"acme.ops"}), str(folder)))
     assert sorted(contents.files) == ["acme/__init__.py"]
     assert contents.packages == {"PyYAML"}
+
+
+def test_the_graph_has_one_size_for_any_number_of_files_and_vouches_for_the_rest(
+    gcs, dataflow, tmp_path_factory
+):
+    flags = [*dataflow.flags(gcs), "--no_wait_until_finish", "--sdk_container_image=a.invalid/b"]
+    source, sizes = {"csv": {"path": f"{gcs.url}/in"}}, []
+    recipe = {"sources": [source], "features": FEATURES, "output": {"path": f"{gcs.url}/out"}}
+    for files in (range(2), range(2, 200)):
+        for number in files:
+            gcs.put(f"in/{number}-{os.urandom(20).hex()}.csv", f"id,text\n{number},a b\n")
+        for key in gcs.keys("tmp") + gcs.keys(".shardmill/out/cache/jobs"):
+            gcs.delete(key)
+        shardmill.build(recipe, beam_args=flags)
+        sizes.append(len(staged_files(gcs)["pipeline.pb"]))
+    assert abs(sizes[1] - sizes[0]) < 200
+    for key in gcs.keys(".shardmill/out/cache/jobs"):
+        gcs.put(key, pickle.dumps("another program's"))
+    with pytest.raises((AssertionError, subprocess.CalledProcessError)):
+        work_on(staged_files(gcs), tmp_path_factory.mktemp("worker"), "run")
+    (error,) = gcs.keys("out/_shardmill/staged/spill")
+    assert b"has been deleted or changed since the job was submitted" in gcs.get(error)

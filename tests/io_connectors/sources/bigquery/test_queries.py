@@ -1,4 +1,5 @@
 import json
+import re
 import time
 
 import pytest
@@ -211,3 +212,15 @@ def test_a_view_is_read_with_a_query_of_the_used_columns(bigquery, reviews, prox
     assert built(source, features={"id": {}}) == REVIEWS.select(["id"])[:5]
     (job,) = proxy.jobs
     assert f"\nSELECT `id` FROM `{view}` WHERE (" in job["query"]
+
+
+def test_check_tries_the_statement_that_would_run(query, proxy, cli):
+    file = saved({"query": query, "temp_dataset": "shop"})
+    assert cli("check", file).code == 0
+    tried = [call.body["configuration"] for call in proxy.calls if call.path.endswith("/jobs")]
+    assert all(each["dryRun"] for each in tried)
+    assert re.fullmatch(f"CREATE TABLE .* AS\n{re.escape(query)}", tried[-1]["query"]["query"])
+    proxy.edit_answer = failing("invalidQuery", 1)
+    done = cli("check", file)
+    assert done.code
+    assert "It went wrong" in done.err

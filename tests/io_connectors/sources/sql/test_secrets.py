@@ -63,6 +63,8 @@ def test_secret_manager_faults(postgres, manager):
 def test_an_inline_password_is_in_no_output_file_or_job(postgres, table, folder, cli, monkeypatch):
     import apache_beam as beam
 
+    from shardmill.pipelines.runners.job_files import JobFiles
+
     graphs, original = [], beam.Pipeline.to_runner_api
 
     def recorded(self, *arguments, **options):
@@ -79,6 +81,8 @@ def test_an_inline_password_is_in_no_output_file_or_job(postgres, table, folder,
         return dumps(value, *arguments, **options)
 
     monkeypatch.setattr(beam.internal.pickler, "dumps", unpacked)
+    put = JobFiles.put
+    monkeypatch.setattr(JobFiles, "put", lambda self, own: unpacked(own) and put(self, own))
     numbered(postgres, table, 20)
     own = recipe(postgres, {"rows": [{"dedup": {"by": "n"}}]}, table=table, partition_by="id")
     (folder / "r.json").write_text(json.dumps(own))

@@ -13,7 +13,7 @@ ENGINES ?= flink kafka spark prism
 BEAM_GO := github.com/apache/beam/sdks/v2
 BEAM_VERSION := v$(shell sed -n 's/^apache-beam==//p' requirements.txt)
 
-.PHONY: install demo test cluster-test lowest-test quick lint bench pins
+.PHONY: install demo test cluster-test lowest-test quick lint docs reference bench pins
 
 install: .venv/installed
 
@@ -47,6 +47,14 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The site goes to out/site. A broken link, or a page that the navigation lacks, fails it.
+docs: .venv/installed-dev
+	$(BIN)/mkdocs build
+
+reference: .venv/installed-dev
+	$(BIN)/shardmill schema > docs/recipe.schema.json
+	$(BIN)/python -m docs.tools.reference
 
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.building $(ARGS)

@@ -3,6 +3,7 @@
 python -m benchmarks.scale [--files 20000 200000] [--workers 4]
 
 Each source file becomes one shard. The first build is killed half way, and the second finishes it.
+Each command gets one core, which leaves the other to the bucket.
 """
 
 import argparse
@@ -13,7 +14,7 @@ from benchmarks.measuring import SHARDMILL, measure, print_machine, print_table
 from benchmarks.slow_bucket import URL, SlowBucket
 
 ROWS = 4
-REQUESTS_A_FILE = 5
+REQUESTS_A_FILE = 4
 RECIPE = {
     "sources": [{"jsonl": {"path": f"{URL}/in"}}],
     "output": {"path": f"{URL}/out", "shard_size": 1000},
@@ -42,7 +43,7 @@ def steps(files, workers):
     with SlowBucket(objects).running() as bucket:
 
         def step(name, command, **how):
-            before, run = bucket.counts, measure(command, **how)
+            before, run = bucket.counts, measure(command, cores=[0], **how)
             requests, *sizes = (b - a for a, b in zip(before, bucket.counts, strict=True))
             megabytes = (f"{each / 1e6:,.0f}" for each in sizes)
             line = [

@@ -25,13 +25,22 @@ _KEY = "watermark:"
 
 
 class Window(Options):
+    """Gives each span of event time shards of its own.
+
+    A window closes once a row has come whose time is `lateness` past its end, in the same Kafka
+    partition, or else in the same source. A time in the future counts as now. A row with no time is
+    rejected, and rows of bounded sources have no window.
+    """
+
     column: str
     """A source column of timestamps, dates, or seconds since 1970. Times with no zone are UTC."""
     size: Annotated[Seconds, Field(ge=1, multiple_of=1)]
+    """The length of a window, such as `1h`."""
+
     lateness: Seconds = 300
-    """How long after its end a window stays open, in event time."""
+    """How long after its end a window stays open, in seconds of event time or as a duration."""
     late: Literal["reject", "keep"] = "keep"
-    """What happens to a row of a window that has closed."""
+    """A row of a closed window goes to one more shard of that window, or to `rejects/`."""
 
     def check(self, kind: pa.DataType) -> None:
         tests = pa.types.is_timestamp, pa.types.is_date, pa.types.is_integer, pa.types.is_floating
@@ -90,15 +99,33 @@ class Watermarks:
 
 
 class Pack(Options):
-    """The options are those of the loader's `pack`."""
+    """Packs rows while building, as the loader's `pack` does, so that they can be read in any
+    order.
+
+    Each shard is packed by itself, so in the mode `cut` each may end with a padded row. The counts
+    of rows that were read, written and filtered are of the documents, and `rows_packed` is what
+    they fill. Lists that were split or cut are counted in the notes. A recipe with variants or an
+    unbounded source must pack in the loader.
+    """
 
     columns: OneOrMore | None = None
-    """Features that are lists, equally long in each row. By default all. No other is stored."""
+    """Features that are lists, equally long in each row. By default all. No other is stored but the
+    labels of `chat`, which come with their ids.
+    """
     length: Annotated[PositiveCount, Field(le=1 << 24)]
+    """How many values a packed row has."""
+
     mode: Mode = "whole"
+    """`whole` fits whole documents together, and `cut` joins them all and cuts."""
+
     too_long: TooLong = "split"
+    """What becomes of a longer document in the mode `whole`."""
+
     pad_values: dict[str, PlainValue] = Field({})
+    """By feature, what fills the rest of a row."""
+
     window: PositiveCount | None = None
+    """Among how many documents it chooses at a time. By default 8,192."""
 
     @model_validator(mode="after")
     def _suits_its_mode(self) -> Self:
@@ -142,21 +169,32 @@ def _shard_counts(value: Any) -> Any:
 
 
 class Output(Options):
-    """Any further keys are options of the format."""
+    """Says where and how to write the rows. Any further keys are options of the format."""
 
     path: Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
     """A folder, relative to the recipe."""
     format: InstanceOf[Sink] = Field(default_factory=lambda: SINKS.get(DEFAULT_FORMAT)())
+    """The format of the shards. By default `tfrecord`."""
+
     shard_size: ByteSize = DEFAULT_SHARD_SIZE
-    """A shard ends before its rows would pass this size, measured before any compression."""
+    """A shard ends before its rows would pass this size, measured before compression. It also ends
+    with the part of the sources that one worker reads, unless `shuffle` is set. For `binary` and
+    `parquet` the measure is an estimate.
+    """
     shards: Annotated[int | dict[str, int] | None, BeforeValidator(_shard_counts)] = None
-    """How many shards each split gets, or the named splits get, in place of a size."""
+    """A count in place of a size: `8` for every split, or `{train: 64}` for the named ones. Their
+    numbers of rows differ by one at most, and a split never gets more shards than it has rows.
+    """
     shuffle: Count | None = None
-    """A seed. Each split is then stored in a random order."""
+    """A seed. Each split is stored in a random order across all its shards, for code that reads
+    them in sequence. The order depends only on the seed, the split's name and its number of rows.
+    """
     pack: Pack | None = None
     """Packs each split's rows, after any shuffle, into rows of one length."""
     roll_age: Annotated[Seconds, Field(gt=0)] = 10
-    """With an unbounded source: how long a row may wait for its commit."""
+    """With an unbounded source, a commit follows so many seconds after its first row, or sooner
+    when it has `shard_size`. A duration such as `5m` works too.
+    """
     compact: bool = True
     """With an unbounded source: whether small shards are merged as it runs."""
     window: Window | None = None

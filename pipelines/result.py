@@ -14,16 +14,28 @@ from shardmill.units import count_of, format_size
 
 @dataclass(frozen=True)
 class BuildResult:
-    """The counts of rows are the whole dataset's, except `rows_scanned`. After `fit` they are 0."""
+    """What a build has done.
+
+    The counts of rows are those of the whole dataset, except `rows_scanned`. After `fit` they are
+    0.
+    """
 
     path: str
+    """The dataset's folder."""
+
     changed: bool
     """False if the output was up to date."""
     rows_read: int = 0
     """Written, filtered and rejected rows add up to this and `rows_added`."""
     rows_written: int = 0
+    """The rows in the shards, before any packing."""
+
     rows_filtered: int = 0
+    """The rows that row steps left out, and empty ones."""
+
     rows_rejected: int = 0
+    """The bad rows, which `rejects/` lists."""
+
     rows_added: int = 0
     """The further rows that a step such as `explode` has made."""
     joins: dict[str, dict[str, int]] = field(default_factory=dict)
@@ -35,13 +47,21 @@ class BuildResult:
     rows_scanned: int = 0
     """The source rows that this run read, in all its passes."""
     splits: dict[str, int] = field(default_factory=dict)
-    """The rows of each."""
+    """The rows of each split."""
     shards: int = 0
+    """How many there are in all splits."""
+
     bytes: int = 0
+    """The size of the shards, without their indexes."""
+
     notes: dict[str, dict[str, int]] = field(default_factory=dict)
     """By feature, how many values its ops replaced or cut, and why."""
     seconds: float = 0
+    """How long the run took."""
+
     variants: list[str] = field(default_factory=list)
+    """The names of those that share the dataset."""
+
     drift: dict[str, dict[str, float]] = field(default_factory=dict)
     """By feature, how the rows that this run added under a frozen transform differ from the fit."""
     rescans: list[str] = field(default_factory=list)

@@ -30,11 +30,18 @@ class Feature(Options):
     """One column of the output."""
 
     from_: OneOrMore | None = Field(None, alias="from")
-    """A source column, or several that make a vector. By default the feature's own name."""
+    """A column, a dotted path into objects, or several columns that make a vector. By default the
+    feature's own name.
+    """
     ops: tuple[Annotated[Op, PlainValidator(OPS.parse), PlainSerializer(Plugin.as_entry)], ...] = ()
-    """Applied in order. With none, the column is kept exactly."""
+    """The ops to apply, in order. With none, the column is kept exactly, in its own type, and never
+    enters TensorFlow.
+    """
     store: StrictBool = True
-    """If false, it is fitted and served, but the rows do not have it."""
+    """If false, it is fitted and served, but the rows do not have it.
+
+    A value that it refuses is then left out of its statistics, and makes no bad row.
+    """
 
 
 def _empty_if_none(value: object) -> object:

@@ -24,12 +24,27 @@ _OUTPUT_TYPES = {"float32": pa.float32(), "int64": pa.int64(), "string": pa.bina
 
 
 class PreprocessingFn(Options):
+    """Existing tf.Transform code. Each output becomes a feature, beside any under `features`.
+
+    `preprocessing_fn: "module:name"` is short for `function` alone. Inputs have tf.Transform's
+    types, so floats are rounded to float32. A null takes the `default_value`, or is absent from a
+    `VarLenFeature`. Otherwise it is NaN among floats, and a bad row elsewhere. Text comes out as
+    bytes. A sparse output becomes a list, and a row of it that has gaps is a bad row.
+
+    `check` imports TensorFlow for such a recipe, `preview` leaves these outputs out, and `plan`
+    refuses it.
+    """
+
     function: user_code.Reference
     """`module:function`. The module lies beside the recipe, or is installed."""
     feature_spec: user_code.Reference | None = None
-    """`module:NAME` of a dict of `FixedLenFeature`, `VarLenFeature` and `RaggedFeature`."""
+    """`module:NAME` of a dict of `FixedLenFeature`, `VarLenFeature` and `RaggedFeature` with no
+    partitions.
+    """
     columns: OneOrMore | None = None
-    """Without `feature_spec`, the columns that it is given. By default all."""
+    """Without `feature_spec`, the columns that it is given. By default all. Plain values and
+    tensors are dense, and lists are ragged.
+    """
     files: OneOrMore = ()
     """Files that the function reads. Remote workers get them, and a change to one is noticed."""
 

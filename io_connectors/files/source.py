@@ -81,7 +81,9 @@ def paths_as_text(value: object) -> object:
 
 class FileSource(Source[FilePartition]):
     path: Annotated[OneOrMore, BeforeValidator(paths_as_text)]
-    """A file, a folder, a glob or a list of them, relative to the recipe."""
+    """A file, a folder, a glob or a list of them, relative to the recipe or in a bucket. Each must
+    match something.
+    """
 
     partition_size: ByteSize | None = None
     """How much of a large file one worker reads at a time. By default 8 to 64 MiB."""

@@ -39,7 +39,12 @@ _RECORDS = b"r"
 
 
 class ArrayRecordSink(Sink):
-    """The encoded form is the column `record`."""
+    """ArrayRecord files, for Grain's `ArrayRecordDataSource`.
+
+    Each record is a `tf.train.Example` as `tfrecord` has it, uncompressed and in a group of its
+    own, as Grain advises for random access. Google's library writes a shard into the system's
+    temporary folder first. Reading with shardmill does not need it.
+    """
 
     name = "array_record"
     suffix = ".array_record"

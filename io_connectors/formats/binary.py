@@ -358,6 +358,11 @@ class BinaryReader:
 
 
 class BinarySink(Sink):
+    """Plain arrays, which load fastest and which `numpy.memmap` reads.
+
+    A writer holds a shard until it ends, beyond 64 MiB in the system's temporary folder.
+    """
+
     name = "binary"
     suffix = ".bin"
 

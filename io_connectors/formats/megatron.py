@@ -36,7 +36,12 @@ _MOST_SHORT_IDS = 65_499
 
 
 class MegatronSink(Sink):
-    """A document a row. The encoded form is its one column, in any type of integers."""
+    """Token ids as Megatron-Core's `IndexedDataset` reads them.
+
+    It holds one feature, a list of ids with no nulls. A shard is a `.bin` file with a `.idx` file
+    of the same name, and each row is a document of one sequence. The names sort in row order. Ids
+    take 16 bits if the tokenizer has fewer than 65,500, and otherwise 32.
+    """
 
     name = "megatron"
     suffix = ".bin"

@@ -27,6 +27,13 @@ _FOOTER_GROWTH = 10
 
 
 class ParquetSink(Sink):
+    """Parquet with Zstandard, for the smallest files.
+
+    Pages have checksums. A row group has 4 MiB before compression, or 4 KiB a column if that is
+    more, and a random row costs decompressing it. Other readers see tensors as plain lists, times
+    in seconds as milliseconds, and `date64` as `date32`. shardmill gives back the schema's types.
+    """
+
     name = "parquet"
     suffix = ".parquet"
 

@@ -224,6 +224,11 @@ def _npy_header(part: ArraySpec, length: int) -> bytes:
 
 
 class TarSink(Sink):
+    """WebDataset's layout, for images, audio and other large values.
+
+    Each member takes at least 1 kB, so a table of 40 numbers takes 40 kB a row.
+    """
+
     name = "tar"
     suffix = ".tar"
     least_value_bytes = 2 * BLOCK

@@ -73,17 +73,30 @@ class MessageSample:
 
 class MessageSource(UnboundedSource):
     format: Literal["json", "csv", "example"] = "json"
+    """`json` is one object in UTF-8, on any number of lines. `csv` is one row in UTF-8, with `"` as
+    its quote. `example` is a serialized `tf.train.Example` or `SequenceExample`.
+    """
+
     time_column: Annotated[str, Field(min_length=1)] | None = None
-    """Adds a column of this name, with the time at which each message was published."""
+    """Adds a column of this name, with each message's Kafka timestamp or publish time in UTC."""
 
     names: OneOrMore | None = None
+    """The names of the columns, which `csv` needs."""
+
     delimiter: str | None = None
+    """For `csv`. By default a comma, since no dialect is detected."""
+
     null_values: Annotated[
         tuple[str, ...],
         BeforeValidator(as_strings, json_schema_input_type=str | int | list[str | int]),
     ] = ()
+    """For `csv`, more spellings of null."""
+
     decimal: Literal[".", ","] | None = None
+    """For `csv`, the decimal mark. By default a point."""
+
     date_format: OneOrMore | None = None
+    """For `csv`, the `strptime` formats of dates that do not start with the year."""
 
     @model_validator(mode="after")
     def _suits_format(self) -> Self:

@@ -25,7 +25,11 @@ class OutputExists(UsageError, FileExistsError):
 
 
 class BaseSaver(abc.ABC):
-    """Writes samples to one file. A `with` block that ends cleanly commits."""
+    """Writes samples to one file. A `with` block that ends cleanly commits.
+
+    For a saver of your own, subclass it and define `save` and `commit`. It is then a context
+    manager whose `suffix` is `.dat` and whose `merge` concatenates.
+    """
 
     suffix: ClassVar[str] = ".dat"
 

@@ -18,6 +18,12 @@ from shardmill.io_connectors.sources.tfrecord import intact_payloads
 
 
 class TFRecordSaver(FileSaver):
+    """Writes TFRecords.
+
+    Dicts and batches are stored as the format `tfrecord` stores them. A Python `float` is a
+    `float64` and so becomes bytes. Give `numpy.float32` for a `float_list`.
+    """
+
     suffix = ".tfrecord"
 
     def __init__(self, output_path: PathLike, *, max_buffer_size: int | None = None) -> None:
@@ -66,6 +72,7 @@ class TFRecordSaver(FileSaver):
 
     @classmethod
     def split(cls, input_path: PathLike, output_dir: PathLike, n: int) -> list[str]:
+        """Checks every record. The input may be compressed, and the parts are not."""
         path, parts = saver.absolute(input_path), saver.part_paths(input_path, output_dir, n)
         count, records = sum(map(len, intact_payloads(path))), _records(path)
         for part, own in zip(parts, saver.shares(count, n), strict=True):

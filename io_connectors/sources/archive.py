@@ -66,7 +66,24 @@ class _Range(FilePartition):
 
 
 class Archive(ColumnSource):
-    """Members that share a stem make a row: `__key__`, and the bytes of each extension."""
+    """Tar and zip files, whose members make rows by WebDataset's convention. Nothing is extracted.
+
+    A member's name is split at the first dot after its last slash. So `cats/001.jpg`,
+    `cats/001.cls` and `cats/001.seg.png` make a row with the `__key__` `cats/001` and the columns
+    `jpg`, `cls` and `seg.png`. Extensions are lower-cased. A column holds its members' bytes as
+    they are, and is null in a row that lacks the member. Declare a type to parse them, as in
+    `columns: {cls: int64}`.
+
+    Hidden files, `__MACOSX`, and a marker, README or licence with no extension are skipped. Any
+    other member with no extension is a bad row. So are a link, a repeated name, and a zip member
+    that is encrypted, damaged or compressed other than by deflate. A tar that is cut off is an
+    error, even between two members. In a compressed tar, the members of a row must be next to each
+    other, as `tar --sort=name` puts them.
+
+    Finding the members of a plain tar takes reading it once more. In a bucket, one worker gets all
+    of a tar, unless that is over a 32nd of the source. The launcher then finds its members, and
+    each worker fetches only its own range.
+    """
 
     name: ClassVar[str] = "archive"
     suffixes: ClassVar[tuple[str, ...]] = (".tar", ".tgz", ".zip")

@@ -29,7 +29,11 @@ STATE, DICTIONARY = "state.json", "dataset_dict.json"
 
 
 class Arrow(ColumnSource):
-    """Arrow IPC or Feather files. A saved `DatasetDict` gives its own splits."""
+    """Arrow's IPC files and streams, Feather 2, and folders that Hugging Face `datasets` saved.
+
+    Only the used columns are read, and types are kept as for Parquet. In a saved folder only the
+    dataset's own files count, and not the caches of `map`. A saved `DatasetDict` gives its splits.
+    """
 
     name: ClassVar[str] = "arrow"
     suffixes: ClassVar[tuple[str, ...]] = (".arrow", ".arrows", ".feather", ".ipc")

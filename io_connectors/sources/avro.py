@@ -52,7 +52,12 @@ _LOGICAL_TYPES = {
 
 
 class Avro(ColumnSource):
-    """Avro files of records. Only the used fields are decoded."""
+    """Avro files of records. Only the used fields are decoded.
+
+    It reads container files with any codec. Dates, times and decimals keep their types, and an enum
+    or a UUID is text. A union must be of null with one type, or of numbers alone. Any other union,
+    or a recursive record, is an error if its field is used.
+    """
 
     name: ClassVar[str] = "avro"
     suffixes: ClassVar[tuple[str, ...]] = (".avro",)

@@ -56,7 +56,7 @@ class Delta(TableSource):
     incidental: ClassVar[tuple[str, ...]] = ("version",)
 
     version: Count | None = None
-    """By default the latest."""
+    """The table's version. By default the latest."""
 
     def snapshots(self, base: str) -> Iterator[Snapshot]:
         library = import_extra("deltalake", "delta", "The delta source")

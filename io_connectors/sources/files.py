@@ -16,7 +16,10 @@ _TYPES = {"path": pa.string(), "bytes": pa.binary()}
 
 
 class Files(ColumnSource):
-    """One row a file: its `path`, and its `bytes` as they are, even if compressed."""
+    """One row a file: its `path`, and its `bytes` as they are, even if compressed.
+
+    The path is relative to the recipe, for a file below the recipe's folder.
+    """
 
     name: ClassVar[str] = "files"
     takes_every_file: ClassVar[bool] = True

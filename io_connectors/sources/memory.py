@@ -104,7 +104,17 @@ def is_data(value: object) -> bool:
 
 
 class Memory(Source[MemoryPartition]):
-    """Data in this process. A recipe in Python gives it in the place of a source."""
+    """Data in this process. A recipe in Python gives it in the place of a source, also of a join's.
+
+    It takes an Arrow table, a Polars frame or anything else with `__arrow_c_stream__`, and collects
+    a lazy frame. In a pandas frame NaN is null, and an index is a column if it has a name. A
+    `datasets.Dataset` is read from its mapped files. It also takes a list of dicts, or a function
+    that yields dicts, which is called once in each build and whose rows wait in a temporary file.
+    In a dict of any of those, or a `DatasetDict`, each key is a split.
+
+    A build hashes the rows, so it notices any change to them. Workers on other machines cannot read
+    your memory, so save the rows as Parquet for those.
+    """
 
     name: ClassVar[str] = "memory"
 

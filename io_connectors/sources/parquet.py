@@ -92,7 +92,22 @@ def table_at(folder: str, has_data_folder: bool = True) -> str | None:
 
 
 class Parquet(ColumnSource):
-    """Parquet files. Only the used columns are read."""
+    """Parquet files. Only the used columns are read.
+
+    Page checksums are checked where the file has them. Types are kept, nested ones and nulls
+    included. Dictionary, view and extension types become their plain equivalents. A file with no
+    rows, or a column with only nulls, has no say in a type that other files have values for.
+
+    A pandas `Period` becomes the timestamp at which it starts. A tensor that is stored with two
+    axes swapped is put back in order. Any other permutation is refused, because Arrow's writer and
+    reader disagree on what it means. The `INT96` timestamps that Spark writes are read as
+    nanoseconds, so a date outside 1677 to 2262 stops the run. Declare the column as `timestamp` to
+    read it in microseconds.
+
+    A folder or a glob in a Delta Lake, Iceberg or Hudi table is refused, because its files also
+    hold deleted rows. Use the sources `delta` and `iceberg`, and export a Hudi table to plain
+    Parquet.
+    """
 
     name: ClassVar[str] = "parquet"
     suffixes: ClassVar[tuple[str, ...]] = (".parquet", ".parq", ".pq")

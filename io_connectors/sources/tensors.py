@@ -227,7 +227,13 @@ def _varint(message: memoryview, offset: int) -> tuple[int, int]:
 
 
 class Tensors(ColumnSource):
-    """One row a file, in the column `tensor`. An `.npz` of several arrays has a column for each."""
+    """One row a file, in the column `tensor`. An `.npz` of several arrays has a column for each.
+
+    It reads `.npy`, `.npz` and `.tfd`, which is what `tf.io.serialize_tensor` writes. The dtype and
+    shape are kept, so a 28 by 28 array gives `uint8[28,28]`. An axis whose length differs between
+    files becomes a list, and bfloat16 becomes `float32`. Pickles, complex numbers and structured
+    arrays are refused.
+    """
 
     name: ClassVar[str] = "tensors"
     suffixes: ClassVar[tuple[str, ...]] = (".tfd", ".npy", ".npz")

@@ -26,14 +26,19 @@ from shardmill.storage import FileInfo
 
 
 class Text(ColumnSource, LineSource):
-    """Text files, in the column `text`."""
+    """Text files, in the column `text`.
+
+    Lines end with LF or CRLF, or with CR in a file that has no LF.
+    """
 
     name: ClassVar[str] = "text"
     suffixes: ClassVar[tuple[str, ...]] = (".txt", ".text")
     typed: ClassVar[bool] = False
 
     row_per: Literal["line", "file"] = "line"
-    """`line` drops the line ends and keeps blank lines. `file` adds the column `path`."""
+    """`line` drops the line ends and keeps blank lines. `file` keeps the whole text, and adds the
+    column `path`.
+    """
 
     @property
     def _columns(self) -> tuple[str, ...]:

@@ -331,7 +331,19 @@ def _nested(element: pa.DataType, levels: int) -> pa.DataType:
 
 
 class TFRecord(ColumnSource):
-    """Examples or SequenceExamples, with a column for each feature and each feature list."""
+    """Examples or SequenceExamples, with a column for each feature and each feature list.
+
+    They may come from any writer, and may also be compressed with zlib. The format has only lists,
+    so the types follow from the lengths. A feature with one value in every record that has it is
+    `int64`, `float32` or `string`, and any other is a list of those. A feature list is a list of
+    either. Bytes are `string` unless a value is not UTF-8. A feature that is absent or has no kind
+    is null, and an empty one is `[]`. Declare a scalar type to read that as null.
+
+    A record that fails its checksum, does not parse or has bytes where others have numbers is a bad
+    row. A damaged length, a cut inside a record and an empty file are errors, but
+    `allow_missing_columns` accepts the empty file. A plain file that is cut exactly between two
+    records cannot be told from a shorter one, because the format has no end mark.
+    """
 
     name: ClassVar[str] = "tfrecord"
 

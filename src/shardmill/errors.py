@@ -32,13 +32,13 @@ class UsageError(ShardmillError, ValueError):
 
 
 class RecipeError(UsageError):
-    """A recipe is wrong, in itself or for the data that it names.
-
-    Code that knows only its own options gives `at`, the keys that lead to the wrong one.
-    The recipe then puts the file, the line and the outer keys in front.
-    """
+    """A recipe is wrong, in itself or for the data that it names."""
 
     def __init__(self, problem: str, at: KeyPath = ()) -> None:
+        """`at` has the keys that lead to the wrong one, as far as the caller knows them.
+
+        The recipe then puts the file, the line and the outer keys in front.
+        """
         super().__init__(problem, at)
         self.problem = problem
         self.at = at

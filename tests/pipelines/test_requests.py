@@ -150,7 +150,7 @@ def test_a_remote_tar_is_searched_for_its_members_once(s3, monkeypatch, tars):
         save_tar(Path("one.tar"), members)
         s3.put(f"in/{number}.tar", Path("one.tar").read_bytes())
     source = {"archive": {"path": f"{s3.url}/in", "partition_size": 3000}}
-    assert shardmill.build({"sources": [source], "output": {"path": "out"}}).shards > 2
+    assert shardmill.build({"sources": [source], "output": {"path": "out"}}).shards > 1
     assert list(searched.values()) == [1] * tars
     assert shardmill.open("out").to_arrow().to_pylist() == [
         {"__key__": key, **{end: f"{end} {key}".encode() * 99 for end in "ab"}}

@@ -42,9 +42,7 @@ def recipe(text):
 
 def test_the_published_schema_is_current(cli):
     jsonschema.Draft7Validator.check_schema(SCHEMA)
-    assert json.loads(cli("schema").out) == SCHEMA, (
-        "run: shardmill schema > docs/recipe.schema.json"
-    )
+    assert json.loads(cli("schema").out) == SCHEMA, "run: make reference"
     options = SCHEMA["definitions"]["op"]["anyOf"][-1]["properties"]["vocabulary"]["properties"]
     assert options["size"]["description"].startswith("How many tokens to keep.")
 

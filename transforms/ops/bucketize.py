@@ -19,9 +19,10 @@ from shardmill.transforms.tensorflow.context import Context
 
 
 class Bucketize(GraphOp):
-    """Gives ids from 0 by quantile. A much repeated value gets a bucket of its own.
+    """Gives each number the id of its bucket, from 0. The buckets are fitted by quantile.
 
-    Null and NaN give the id `buckets`, which no number has. With `boundaries` it is not fitted, and
+    A much repeated value gets a bucket of its own, and an infinity goes to an end. Null and NaN
+    give the id `buckets`, so there are `buckets` + 1 ids. With `boundaries` nothing is fitted, and
     they give the id after the last bucket's.
     """
 
@@ -29,7 +30,7 @@ class Bucketize(GraphOp):
     takes = "numbers"
 
     buckets: Annotated[int, Field(strict=True, ge=2, le=POINTS // 4)] = 10
-    """The most buckets to make. There are fewer if there are fewer distinct values."""
+    """The most buckets to make, up to 4,096. Few distinct values give fewer."""
     per_element: bool = True
     """Whether each position of a vector or tensor has boundaries of its own."""
 

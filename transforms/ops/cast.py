@@ -22,6 +22,8 @@ class Cast(GraphOp):
     """Gives the same values in another type. One that the type cannot hold makes a bad row.
 
     Null stays null, which is NaN among floats.
+
+    It parses text, but does not turn floats into text.
     """
 
     name = "cast"
@@ -30,6 +32,8 @@ class Cast(GraphOp):
         "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32",
         "float16", "float32", "float64", "string",
     ]  # fmt: skip
+    """`bool`, `string`, or any type of numbers but `uint64`."""
+
     round: bool = False
     """Allows the nearest value of the type. One beyond its range still makes a bad row."""
 

@@ -67,7 +67,12 @@ class CategoryOp(GraphOp):
 
 
 class Vocabulary(CategoryOp):
-    """Gives 0 for padding and null, 1 for unknown, then ids from 2 by falling count."""
+    """Fits the tokens, and gives 0 for padding and null, 1 for unknown, then ids from 2.
+
+    The ids go by falling count, and ties by rising UTF-8 bytes. It takes text, bytes, integers,
+    floats, booleans and dates. The integer -2⁶³ stands for null and is a bad row, so declare a
+    column that has it as `string`.
+    """
 
     name = "vocabulary"
 
@@ -80,9 +85,18 @@ class Vocabulary(CategoryOp):
     file: str | None = None
     """Takes the tokens from a file and not from the data: one a line, in the order of their ids."""
     shared: Annotated[str, Field(min_length=1)] | None = None
-    """Features that give the same name have one vocabulary, counted over all of them."""
+    """Features that give the same name have one vocabulary, counted over all of them.
+
+    They must have the same options and the same type of value.
+    """
     keep_ids: StrictBool = False
-    """A later build keeps every id that its output has given, and new values get the next ones."""
+    """A later build keeps every id that its output has given, also of tokens that are gone from the
+    data. New tokens get the next ids, up to `size`.
+
+    The ids follow the name of the feature or of the shared vocabulary, also through an edit or
+    `--overwrite`. To number anew, delete the output. It cannot go with `oov_buckets`, and all
+    distinct tokens must fit in memory.
+    """
 
     @model_validator(mode="after")
     def _counts_only_without_file(self) -> Self:
@@ -181,12 +195,15 @@ _UNSEEN_CLASS = (
 
 
 class Label(CategoryOp):
-    """Gives class ids from 0 in sorted order. A null or an unseen class makes a bad row."""
+    """Fits the classes, and gives their ids from 0 in sorted order.
+
+    A null or an unseen class makes a bad row.
+    """
 
     name = "label"
 
     keep_ids: StrictBool = False
-    """A later build keeps every id that its output has given, and new values get the next ones."""
+    """Keeps the ids from build to build, as the same option of `vocabulary` does."""
 
     @property
     def refuses(self) -> bool:

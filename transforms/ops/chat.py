@@ -37,10 +37,34 @@ _DEFAULT, _WITH_TOOLS = "default", "tool_use"
 
 
 class Chat(PretrainedOp):
-    """Gives the ids of `apply_chat_template`, and adds the feature `NAME_labels`.
+    """Gives the ids of `apply_chat_template` in `transformers`, and adds the feature `NAME_labels`.
 
-    That has the same ids in the assistant's turns, their end marks included, and -100 elsewhere.
-    `from` names a column of messages, or those of a prompt and a response, after any system prompt.
+    The labels are the same ids in the assistant's turns, their end marks included. They are -100
+    elsewhere, as on headers and on the newline after an end mark. A later `truncate` cuts both
+    alike. Rows that have no label, or none left, stay and are counted in the build's notes.
+
+    `from` may name one column with OpenAI's list of `{role, content}` and any `tool_calls`, in
+    which a turn with `weight: 0` gets no labels. The column may also have ShareGPT's list of
+    `{from, value}` with any `function_call` and `observation`, or either list as JSON text. Two
+    columns are a prompt and a response, as texts or as lists of messages, or else a system prompt
+    and a conversation that the assistant does not begin. Three are a system prompt, a prompt and a
+    response. A system prompt may be null, and any other null is a bad row.
+
+    From a source of JSON, tool calls and tools keep the order of their keys, their nulls and their
+    numbers as written. Parquet's structs cannot, so there a null counts as an absent key.
+
+    The template runs in Jinja's sandbox, and is stored with the transform. If it asks for today's
+    date, it gets that of the build, also at serving. A conversation that it refuses is a bad row.
+    To find the assistant's turns, shardmill renders the conversation once more with those left
+    blank, so a template needs no `{% generation %}` marks. Where it has them, nothing outside them
+    is labelled. A row whose turns can be found in neither way is a bad row.
+
+    The ids are those of the model's `tokenizer.json`, as `PreTrainedTokenizerFast` gives them. For
+    some models, such as SmolLM2, `AutoTokenizer` in `transformers` 5 splits digits in its own way,
+    and differs where several spaces or newlines come before a digit.
+
+    At serving, a response, a system prompt and the tools may be left out. A prompt that `truncate`
+    would cut off is an error.
     """
 
     name = "chat"

@@ -22,16 +22,24 @@ class Clip(GraphOp):
     """Moves values beyond a bound to the bound, and counts them. Null and NaN stay.
 
     Integers stay integers if the bounds are, and otherwise become float64.
+
+    It is fitted if a bound is a quantile.
     """
 
     name = "clip"
     takes = "numbers"
 
     min: StrictInt | StrictFloat | None = None
+    """The lower bound."""
+
     max: StrictInt | StrictFloat | None = None
+    """The upper bound."""
+
     min_quantile: Fraction | None = None
-    """In place of `min`."""
+    """A quantile from 0 to 1, in place of `min`."""
     max_quantile: Fraction | None = None
+    """A quantile from 0 to 1, in place of `max`."""
+
     per_element: bool = True
     """Whether each position of a vector or tensor has quantiles of its own."""
 

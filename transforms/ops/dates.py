@@ -28,9 +28,9 @@ _CYCLE = (
 
 
 class DatePart(GraphOp):
-    """Gives one part of a date or timestamp as int64. A time with a zone is taken in that zone.
+    """Gives one part of a date or timestamp as int64. Null stays null.
 
-    Null stays null.
+    A time with a zone is taken in that zone, by its rules from 1900 to 2200.
     """
 
     name = "date_part"

@@ -46,7 +46,10 @@ class Encoding(CategoryOp):
 
 
 class Frequency(Encoding):
-    """Gives the share of train's rows that have the value. Null and an unseen value give 0."""
+    """Gives the share of train's rows that have the value, as float32.
+
+    It is fitted. Null and an unseen value give 0.
+    """
 
     name = "frequency"
 
@@ -72,6 +75,10 @@ class TargetMean(Encoding):
     The sum and the count are of the rows with the same value, and the mean is of all. A train row
     leaves its own fold out of all three, so its own target does not reach it. Null and an unseen
     value give the mean. Serving needs no target.
+
+    A frozen transform takes new files. It refuses one that has the name or the size of a file that
+    it was fitted on, but not both, since rows that have moved to another fold would get their own
+    target. That also holds for `stream()` once the sources have changed.
     """
 
     name = "target_mean"
@@ -81,6 +88,9 @@ class TargetMean(Encoding):
     smoothing: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 20
     """How many rows' weight the mean has."""
     folds: Annotated[int, Field(strict=True, ge=2, le=100)] = 5
+    """How many folds there are. A row's file and position decide its own. Other splits and serving
+    use all of train.
+    """
 
     def other_columns(self) -> tuple[str, ...]:
         return (FOLD,)

@@ -21,11 +21,12 @@ _MOST_CROSSED = 32
 
 
 class Hash(CategoryOp):
-    """Gives ids from 1 to `buckets` by a hash of the value, and 0 for padding and null."""
+    """Gives 1 + the value's FarmHash fingerprint modulo `buckets`, and 0 for padding and null."""
 
     name = "hash"
 
     buckets: Buckets
+    """How many ids there are besides 0."""
 
     def result(self, given: Given) -> ValueType:
         return given.type.holding(pa.int64(), self.buckets + 1, PADDING_ID)

@@ -33,7 +33,11 @@ def _pixels(size: tuple[int, int] | None, channels: int) -> ValueType:
 
 
 class DecodeImage(MediaOp):
-    """Turns a file's bytes into `uint8[height, width, channels]`, upright by its EXIF tag."""
+    """Turns a file's bytes into `uint8[height, width, channels]`, upright by its EXIF tag.
+
+    It converts grey, palettes and CMYK as Pillow does, and keeps the high byte of 16-bit values. It
+    takes the first frame of an animation, and applies no colour profile.
+    """
 
     name = "decode_image"
     decodes = True
@@ -60,7 +64,10 @@ class PixelOp(MediaOp):
 
 
 class Resize(PixelOp):
-    """Scales an image to a size, or until its shorter side has a length."""
+    """Scales an image to a size, or until its shorter side has a length.
+
+    The pixels are those that Pillow gives.
+    """
 
     name = "resize"
 
@@ -69,6 +76,7 @@ class Resize(PixelOp):
     shorter: Side | None = None
     """Keeps the proportions. The longer side is rounded down."""
     method: Literal["bilinear", "bicubic", "lanczos", "nearest", "box"] = "bilinear"
+    """Pillow's filter."""
 
     @model_validator(mode="after")
     def _has_one_size(self) -> Self:
@@ -108,11 +116,13 @@ class CenterCrop(PixelOp):
 
 
 class EncodeImage(PixelOp):
-    """Turns pixels into a file's bytes, with no metadata."""
+    """Turns pixels into the bytes of a file, as Pillow writes it, with no metadata."""
 
     name = "encode_image"
 
     format: Literal["jpeg", "png", "webp"] = "jpeg"
+    """The kind of file."""
+
     quality: Annotated[int, Field(strict=True, ge=1, le=100)] = 90
     """For JPEG and WebP. PNG loses nothing."""
 

@@ -44,7 +44,10 @@ class InnerListOp(GraphOp):
 
 
 class Ngrams(InnerListOp):
-    """Joins neighbouring tokens. A list gives all n-grams of the first size, then of the next."""
+    """Joins neighbouring tokens. A list gives all n-grams of the first size, then of the next.
+
+    A null token counts as empty text.
+    """
 
     name = "ngrams"
     takes = "text"
@@ -52,7 +55,10 @@ class Ngrams(InnerListOp):
     sizes: Annotated[
         tuple[Annotated[PositiveCount, Field(le=_LONGEST_NGRAM)], ...], Field(min_length=1)
     ] = (1, 2)
+    """How many tokens to join."""
+
     separator: str = " "
+    """What goes between them."""
 
     def result(self, given: Given) -> ValueType:
         return ValueType(without_fixed_axes(given.type.holding(pa.string()).kind))
@@ -72,14 +78,21 @@ class Ngrams(InnerListOp):
 
 
 class BeginEnd(InnerListOp):
-    """Puts a token before and after each list, even an empty one. Among ids it is an id."""
+    """Puts a token before and after each list, even an empty one. Among ids it is an id.
+
+    To cut a tokenizer's ids and keep the end token, set its `add_special_tokens: false`, and put
+    this after `truncate`. Right after `tokenizer` or `chat`, both run without TensorFlow.
+    """
 
     name = "begin_end"
     takes = None
     follows_tokens = True
 
     begin: StrictInt | str | None = None
+    """The token to put in front."""
+
     end: StrictInt | str | None = None
+    """The token to put behind."""
 
     @model_validator(mode="after")
     def _has_a_token(self) -> Self:
@@ -149,7 +162,11 @@ class Truncate(GraphOp):
     follows_tokens = True
 
     length: PositiveCount
+    """The most items or characters to keep."""
+
     keep: Literal["start", "end"] = "start"
+    """Which end stays."""
+
     axis: Count = 0
     """In a list of lists, 0 is the outer list and 1 the inner ones."""
 

@@ -38,8 +38,10 @@ class FillMissing(GraphOp):
     name = "fill_missing"
 
     value: PlainValue | None = None
+    """What to fill in."""
+
     with_: Literal["mean", "median", "most_frequent"] | None = Field(None, alias="with")
-    """A statistic, in place of `value`."""
+    """A statistic to fit, in place of `value`."""
     per_element: bool = True
     """Whether each position of a vector or tensor has a mean or median of its own."""
     indicator: StrictBool = False

@@ -87,7 +87,10 @@ class RowOp(GraphOp):
 
 
 class RowMean(RowOp):
-    """The mean of a row's values that are not null, or NaN if it has none."""
+    """The mean of a row's values that are not null, or NaN if it has none.
+
+    An infinity makes a bad row.
+    """
 
     name = "row_mean"
 
@@ -103,7 +106,10 @@ class RowMean(RowOp):
 
 
 class RowZScore(RowOp):
-    """Scales each row by its own mean and deviation. Null, NaN and a constant row give 0."""
+    """Scales each row by its own mean and deviation. Null, NaN and a constant row give 0.
+
+    An infinity makes a bad row.
+    """
 
     name = "row_z_score"
 
@@ -114,7 +120,10 @@ class RowZScore(RowOp):
 
 
 class L2Normalize(RowOp):
-    """Scales each row to a length of 1. Null and NaN give 0, and a row of zeros stays."""
+    """Scales each row to a length of 1. Null and NaN give 0, and a row of zeros stays.
+
+    An infinity makes a bad row.
+    """
 
     name = "l2_normalize"
 

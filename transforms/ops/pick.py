@@ -15,6 +15,7 @@ class Pick(ArrowOp):
     name = "pick"
     in_graph_alternative = "Name the field in from, as in from: column.field."
     output: str
+    """The name of the output or the field."""
 
     def result(self, given: Given) -> ValueType:
         kind = given.type.kind

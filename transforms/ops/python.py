@@ -48,10 +48,24 @@ def _as_reference(function: object) -> object:
 
 
 class Python(ArrowOp):
-    """Calls a function on each batch. It must give one result for each row, from that row alone.
+    """Calls your function on each batch. It must give one result for each row, from that row alone.
 
-    It gets one argument for each column of `from`, and may return a list or an array. A row
-    on which it raises is a bad row.
+    It gets one argument for each column of `from`, may return a list or an array, and may be called
+    from several threads. Numbers are rounded to `float32` or `float16`, and any other result that
+    does not fit `returns` is a bad row.
+
+    A row on which the function raises is a bad row too. shardmill finds it by calling the function
+    again on halves of the batch. A `NameError`, an `ImportError` or a `SyntaxError` stops the run
+    at once.
+
+    A change to the module, or to any module of yours that it imports, makes the next build start
+    over. Installed packages are not followed. The function runs with a fresh copy of the modules in
+    the recipe's folder, so it does not see what your own program has changed in them.
+
+    A function in a notebook or in the running script can be given as an object, or named as
+    `__main__:NAME`. A change to its code, or to a variable, class or function that it uses, then
+    builds anew. A change to an environment variable is not noticed. Serving needs the same code,
+    and `allow_code=True`.
     """
 
     name = "python"
@@ -66,6 +80,9 @@ class Python(ArrowOp):
     """The type of one row's result, such as `list<string>`. By default that of its input.
 
     For a function that is given as an object, it is what that returns for the first rows.
+
+    It then sees those rows twice. In a variant's own features, and with an unbounded source, a
+    function that changes the type needs this option.
     """
     input: Literal["list", "numpy", "arrow"] = "list"
     """The form of the arguments. A list has None for null, and NumPy arrays are padded."""

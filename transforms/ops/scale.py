@@ -217,7 +217,10 @@ class MomentScaling(Scaling):
 
 
 class ZScore(MomentScaling):
-    """Subtracts the mean and divides by the population's standard deviation."""
+    """Fits the mean and the population's standard deviation, and scales by them.
+
+    Null and NaN count as the mean, a constant column gives 0, and an infinity makes a bad row.
+    """
 
     name = "z_score"
     uses = ("mean", "std")
@@ -225,6 +228,7 @@ class ZScore(MomentScaling):
     mean: Numbers | None = None
     """With `std`, takes the place of the fit: one number, or one for each channel."""
     std: Numbers | None = None
+    """The deviation that goes with `mean`."""
 
     @model_validator(mode="after")
     def _has_both_or_neither(self) -> Self:
@@ -252,7 +256,11 @@ class ZScore(MomentScaling):
 
 
 class MinMax(MomentScaling):
-    """Maps the smallest value to 0 and the largest to 1. New values may fall outside."""
+    """Fits the smallest and the largest value, and maps them to 0 and 1.
+
+    New values may fall outside. Null and NaN count as the mean, a constant column gives 0, and an
+    infinity makes a bad row.
+    """
 
     name = "min_max"
     uses = ("min", "max", "mean")
@@ -263,9 +271,9 @@ class MinMax(MomentScaling):
 
 
 class RobustScale(Scaling):
-    """Subtracts the median and divides by the interquartile range, or by 1 where that is 0.
+    """Fits the median and the interquartile range, and scales by them, or by 1 where that is 0.
 
-    Null and NaN count as the median.
+    Null and NaN count as the median, and an infinity makes a bad row.
     """
 
     name = "robust_scale"

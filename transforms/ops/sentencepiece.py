@@ -25,7 +25,10 @@ class SentencePiece(PieceOp):
     file: str
     """The model, such as `spiece.model`."""
     add_bos: bool = False
+    """Puts the model's first token in front."""
+
     add_eos: bool = False
+    """Puts the model's end token behind."""
 
     def result(self, given: Given) -> ValueType:
         pieces, known = self.pieces_type(given, pa.int64()), given.statistics

@@ -28,7 +28,7 @@ class DecodeAudio(MediaOp):
     decodes = True
 
     rate: Rate = _SPEECH_RATE
-    """Samples a second. What is too high for it is filtered out."""
+    """Samples a second. soxr resamples, and filters out what is too high."""
 
     def result(self, given: Given) -> ValueType:
         self.require_files(given, "audio")
@@ -50,6 +50,8 @@ class LogMel(MediaOp):
     like: Literal["whisper"] | None = None
     """Whisper's values: logarithms to base 10, at most 8 below the greatest, plus 4 and over 4."""
     bins: Annotated[int, Field(strict=True, ge=1, le=1024)] = 80
+    """The number of bands."""
+
     seconds: Annotated[float, Field(gt=0, le=MAX_SOUND_SECONDS)] | None = None
     """Cuts each sound to this length or fills it with silence, so that all have one shape."""
     rate: Rate | None = None

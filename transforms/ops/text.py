@@ -54,13 +54,17 @@ class Normalize(TextOp):
     needs_tensorflow_text = True
 
     form: Literal["NFC", "NFD", "NFKC", "NFKD"] = "NFC"
+    """The normal form."""
 
     def apply(self, column: Column, context: Context) -> Column:
         return text.on_unicode(column, lambda values: text.normalize(values, self.form))
 
 
 class StripAccents(TextOp):
-    """Removes every mark that takes no space of its own, and gives NFC. Null stays null."""
+    """Removes every mark that takes no space of its own, and gives NFC. Null stays null.
+
+    Those are the marks of category Mn, which include some Indic and Arabic vowels.
+    """
 
     name = "strip_accents"
     needs_tensorflow_text = True
@@ -75,6 +79,8 @@ class RegexReplace(TextOp):
     name = "regex_replace"
 
     pattern: Pattern
+    """A regular expression."""
+
     replacement: str = ""
     r"""`\0` is the match, `\1` to `\9` are its groups, and `\\` is a backslash."""
 
@@ -135,7 +141,10 @@ class Words(SplittingOp):
 
 
 class Characters(SplittingOp):
-    """Splits into strings of one code point. After `words` that is a list of lists."""
+    """Splits into strings of one code point. After `words` that is a list of lists.
+
+    Null gives an empty list.
+    """
 
     name = "characters"
 
@@ -149,7 +158,10 @@ class Characters(SplittingOp):
 
 
 class Bytes(SplittingOp):
-    """Splits text or bytes into the numbers of their bytes, 0 to 255. Text is UTF-8."""
+    """Splits text or bytes into the numbers of their bytes, 0 to 255. Text is UTF-8.
+
+    Null gives an empty list.
+    """
 
     name = "bytes"
     takes = "anything"
@@ -167,22 +179,30 @@ class Bytes(SplittingOp):
 
 
 class RegexSplit(SplittingOp):
-    """Splits at every match, and leaves out the matches and any empty pieces."""
+    """Splits at every match, and leaves out the matches and any empty pieces.
+
+    Null gives an empty list.
+    """
 
     name = "regex_split"
 
     pattern: Pattern
+    """A regular expression."""
 
     def split(self, strings: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         return text.split_on_byte(_mark(strings, self.pattern, _CUT), _CUT)
 
 
 class RegexFind(SplittingOp):
-    """Gives every match that is not empty."""
+    """Gives every match that is not empty.
+
+    Null gives an empty list.
+    """
 
     name = "regex_find"
 
     pattern: Pattern
+    """A regular expression."""
 
     def split(self, strings: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         marked = _mark(strings, self.pattern, _CUT + _MATCH + rb"\0" + _CUT)

@@ -34,7 +34,9 @@ class PretrainedOp(ArrowOp):
     gives_tokens = True
 
     pretrained: str
-    """A name on the Hugging Face Hub, or the path of a `tokenizer.json` or of its folder."""
+    """A name on the Hugging Face Hub, or the path of a `tokenizer.json` or of its folder. The Hub
+    is asked only if the local cache lacks the file.
+    """
     revision: str = "main"
     """For a name: a branch, a tag or a commit."""
 
@@ -55,7 +57,10 @@ def encoder_in(statistics: Statistics) -> Encoder:
 
 
 class Tokenizer(PretrainedOp):
-    """Gives all ids of each text, with no padding and no cut. Null gives an empty list."""
+    """Gives the ids of a Hugging Face tokenizer. Null gives an empty list.
+
+    Padding and truncation that its file asks for are left off, so only `truncate` cuts.
+    """
 
     name = "tokenizer"
     in_graph_alternative = (
@@ -63,6 +68,8 @@ class Tokenizer(PretrainedOp):
     )
 
     add_special_tokens: bool = True
+    """Adds those that the tokenizer's file asks for."""
+
     add_eos: bool | str = False
     """Ends each text's ids with the model's `eos_token`, or with this token, if they lack it."""
 

@@ -64,7 +64,10 @@ class HotOp(EncodingOp):
 
 
 class OneHot(HotOp):
-    """Turns each id into a float32 vector with a 1 at that id. Null gives zeros."""
+    """Turns each id into a float32 vector with a 1 at that id. Null gives zeros.
+
+    After `vocabulary` or `hash`, a null has become the id 0. A vector may be 131,072 wide.
+    """
 
     name = "one_hot"
 
@@ -77,7 +80,10 @@ class OneHot(HotOp):
 
 
 class MultiHot(HotOp):
-    """Turns all ids of a row into one float32 vector with a 1 at each."""
+    """Turns all ids of a row into one float32 vector with a 1 at each.
+
+    Null sets nothing. A vector may be 131,072 wide.
+    """
 
     name = "multi_hot"
 
@@ -89,7 +95,10 @@ class MultiHot(HotOp):
 
 
 class TfIdf(EncodingOp):
-    """Weighs each id by (count / length) × (1 + ln((1 + rows) / (1 + rows that have it)))."""
+    """Weighs each id by (count / length) × (1 + ln((1 + rows) / (1 + rows that have it))).
+
+    It is fitted, and follows an op that gives ids.
+    """
 
     name = "tf_idf"
 

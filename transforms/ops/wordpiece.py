@@ -177,7 +177,16 @@ def _classes() -> tuple[str, str]:
 
 
 class WordPiece(PieceOp):
-    """Gives BERT's ids: each word as its longest pieces from the left, or else as `[UNK]`."""
+    """Gives BERT's ids: each word as its longest pieces from the left, or else as `[UNK]`.
+
+    With `file: vocab.txt` and `lowercase: true` it is BERT's uncased tokenizer, except that
+    `[MASK]` and the like within the text are split as any other text. Null is taken as empty text.
+
+    With `size` it learns from the counts of the 500,000 commonest words. It starts with `[PAD]`,
+    `[UNK]`, `[CLS]`, `[SEP]`, `[MASK]` and the characters, and joins the commonest pair of
+    neighbouring pieces until it has enough tokens. Written one a line, `transform.vocabulary(name)`
+    is a `vocab.txt`.
+    """
 
     name = "wordpiece"
     needs_tensorflow_text = True

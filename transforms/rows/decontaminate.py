@@ -21,7 +21,12 @@ _LETTERS_A_WORD = 3
 
 
 class Decontaminate(TextFilter, SourcedStep):
-    """Drops the rows that share a run of words with another source, in any case and punctuation."""
+    """Drops the rows that share a run of words with another source, in any case and punctuation.
+
+    Words are compared as by `near_dedup`, except that about three letters of Thai and the like make
+    one. The step applies to all splits. Every worker holds the source's texts, which may take 256
+    MiB, and 10 bytes for each of their words.
+    """
 
     name = "decontaminate"
 

@@ -22,7 +22,11 @@ class Deduplication(RowStep):
 
 
 class Dedup(KeyedStep, Deduplication):
-    """Keeps the first of the rows that agree in the columns `by`. It costs one more pass."""
+    """Keeps the first of the rows that agree in the columns `by`. It costs one more pass.
+
+    It compares 128-bit hashes. Among a trillion rows, the chance that any two different ones
+    collide is about 10⁻¹⁵.
+    """
 
     name = "dedup"
 

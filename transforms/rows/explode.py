@@ -24,6 +24,7 @@ class Explode(RowStep):
     replaces = True
 
     column: str
+    """A column of lists."""
 
     def columns(self) -> tuple[str, ...]:
         return (self.column,)

@@ -32,6 +32,9 @@ class Group(KeyedStep):
     """Gives one row for each key, with only `by` and `columns`. It costs one more pass.
 
     The row takes the place of the key's first. Sources that name splits are grouped apart.
+
+    The other rows of a key are counted as filtered. A later split by `fractions` goes by the
+    group's key, unless it has a `by`.
     """
 
     name = "group"

@@ -45,7 +45,21 @@ class RepeatedKey(Exception):
 
 
 class Join(SourcedStep, KeyedStep):
-    """Adds the columns of the row of another source that has the same key. Null matches nothing."""
+    """Adds the columns of the row of another source that has the same key.
+
+    Null and NaN match nothing. Integer keys match floats and text that are spelt the same, so 5
+    matches 5.0 and "5", but not "05". The recipe's `columns` also declares the types of the joined
+    columns, and of the key on both sides. A build counts the rows with and without a match.
+
+    It is an error to use a name that both sides have, so give the join a `prefix` or list its
+    `columns`. A bad row in the joined source fails the build whatever `bad_rows` says, because it
+    could belong to many rows.
+
+    A source whose needed columns take at most 256 MiB in memory is broadcast to all workers, and
+    costs no further pass. When it changes, the next build reads all rows again. A larger one costs
+    a pass, as a window does. An unbounded source takes only a broadcast join, which is read each
+    time that the stream starts.
+    """
 
     name = "join"
 
@@ -60,9 +74,13 @@ class Join(SourcedStep, KeyedStep):
     prefix: str = ""
     """Goes before the names of those columns."""
     as_of: str | None = None
-    """A column of times. The match is the source's last row at or before the row's time."""
+    """A column of times. The match is the source's last row at or before the row's time, and of
+    equal times the one that comes last in the source.
+    """
     source_as_of: str | None = None
-    """The source's name for that column, if it differs."""
+    """The source's name for that column, if it differs. With this or a `prefix`, the match's own
+    time is a column too.
+    """
     many: bool = False
     """Gives a row for each match, in the source's order."""
 

@@ -46,7 +46,13 @@ def _known_codes(codes: tuple[str, ...]) -> tuple[str, ...]:
 
 
 class Language(TextFilter):
-    """Keeps the rows whose text is in one of some languages. Others are counted by language."""
+    """Keeps the rows whose text is in one of some languages. Others are counted by language.
+
+    It uses CLD2, whose model for about 160 languages is in the package `pycld2`. That has no wheel
+    for Linux on ARM, where you must install it yourself. A dropped row is counted under its main
+    language, or as `mixed` if that is one to keep. Texts of a few words often get the wrong
+    language.
+    """
 
     name = "language"
 

@@ -32,6 +32,22 @@ class NearDedup(TextStep, Deduplication):
     """Keeps the first of the rows whose texts are similar. It costs one more pass.
 
     Where sources name splits, a held-out row wins over a `train` row. A null is like no text.
+
+    MinHash with 128 permutations finds the candidates, and misses about 1% of pairs at the
+    threshold. It misses more among thousands of rows that are all nearly that similar, such as
+    pages of one template. Each candidate's similarity is then computed from the whole sets, so no
+    row is dropped on an estimate.
+
+    In a chain of revisions, a row is like a dropped one, which is like another. Such a row stays
+    once it may be more than 0.2 below the threshold from every kept row, or twice as far from 1 as
+    the threshold is. So by default each dropped row has a kept one at 0.6 or more.
+
+    Words are compared without case, punctuation and Unicode's normal form. Each emoji is a word,
+    and so is each character of Chinese, Japanese, Thai, Lao, Khmer and Burmese.
+
+    Until the commit it takes disk in the cache's folder: 4 bytes a word and about 500 a row, and
+    more for candidates. One worker goes through the similar pairs in order, and keeps 16 bytes of
+    memory for each dropped row.
     """
 
     name = "near_dedup"

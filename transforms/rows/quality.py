@@ -38,21 +38,37 @@ class Quality(TextFilter):
     """Drops the rows that break a published rule for English web pages, and counts them by rule.
 
     A threshold of null turns its rule off. `c4` also removes lines from the texts that it keeps.
+
+    Blank lines and white space count in no share. For another language give its `stop_words`, and
+    do not use the rules on text without spaces. C4's removal of repeated spans of three sentences
+    is not done, and serving does not remove lines.
     """
 
     name = "quality"
     replaces = True
 
     rules: Literal["gopher", "c4"] = "gopher"
+    """`gopher` has the rules of Rae et al. (2021), which are the options up to
+    `max_duplicate_10grams`, in their order. `c4` has those of Raffel et al. (2020), which are the
+    rest.
+    """
 
     min_words: Count | None = 50
-    """This and the options up to `max_duplicate_10grams` are Gopher's."""
+    """The fewest words, which are what lies between white space."""
     max_words: Count | None = 100_000
+    """The most words."""
+
     min_mean_word_length: _Number = 3
+    """The least mean length of the words, in characters."""
+
     max_mean_word_length: _Number = 10
+    """The greatest mean length of the words."""
+
     max_hashes: _Number = 0.1
-    """For each word, as is `max_ellipses`."""
+    """The most `#` signs for each word."""
     max_ellipses: _Number = 0.1
+    """The most ellipses for each word."""
+
     max_bullet_lines: _Share = 0.9
     """The share of lines that start with a bullet."""
     max_ellipsis_lines: _Share = 0.3
@@ -62,31 +78,58 @@ class Quality(TextFilter):
     min_stop_words: Count | None = 2
     """How many different ones of `stop_words` a text must have."""
     stop_words: _Phrases = ("the", "be", "to", "of", "and", "that", "have", "with")
+    """Common words of the language."""
+
     max_duplicate_lines: _Share = 0.3
+    """The share of lines that repeat an earlier one."""
+
     max_duplicate_paragraphs: _Share = 0.3
+    """The share of paragraphs that repeat an earlier one."""
+
     max_duplicate_line_characters: _Share = 0.2
+    """The share of characters in repeated lines."""
+
     max_duplicate_paragraph_characters: _Share = 0.2
+    """The share of characters in repeated paragraphs."""
+
     max_top_2gram: _Share = 0.2
-    """The share of characters in the commonest pair of words, and so on."""
+    """The share of characters in the commonest run of 2 words, if it is repeated."""
     max_top_3gram: _Share = 0.18
+    """The share of characters in the commonest run of 3 words, if it is repeated."""
+
     max_top_4gram: _Share = 0.16
+    """The share of characters in the commonest run of 4 words, if it is repeated."""
+
     max_duplicate_5grams: _Share = 0.15
-    """The share of characters in runs of five words that came before, and so on."""
+    """The share of characters in runs of 5 words that came before."""
     max_duplicate_6grams: _Share = 0.14
+    """The share of characters in runs of 6 words that came before."""
+
     max_duplicate_7grams: _Share = 0.13
+    """The share of characters in runs of 7 words that came before."""
+
     max_duplicate_8grams: _Share = 0.12
+    """The share of characters in runs of 8 words that came before."""
+
     max_duplicate_9grams: _Share = 0.11
+    """The share of characters in runs of 9 words that came before."""
+
     max_duplicate_10grams: _Share = 0.1
+    """The share of characters in runs of 10 words that came before."""
 
     min_sentences: Count | None = 3
-    """In the lines that stay. This and the later options are C4's."""
+    """The fewest sentences in the lines that stay. A sentence ends with a line, or at `.`, `!` or
+    `?` before a capital or a digit.
+    """
     min_line_words: Count | None = 5
+    """A line with fewer words is removed."""
+
     max_word_length: Count | None = 1000
     """A line with a longer word is removed."""
     end_marks: _Phrases = (".", "!", "?", '"', "\u201d")
     """A line must end with one of these, and not with `...`. With none, any line may stay."""
     remove_citations: bool = True
-    """Marks such as `[1]` and `[edit]`."""
+    """Takes out marks such as `[1]` and `[edit]`."""
     line_phrases: _Phrases = (
         *("javascript", "terms of use", "privacy policy", "cookie policy"),
         *("uses cookies", "use of cookies", "use cookies"),
@@ -95,7 +138,7 @@ class Quality(TextFilter):
     page_phrases: _Phrases = ("lorem ipsum", "{")
     """A text with one of these is dropped."""
     bad_words: _Phrases = ()
-    """So is a text with one of these as a whole word. C4's own list is not built in."""
+    """A text with one of these as a whole word is dropped. C4's own list is not built in."""
 
     @model_validator(mode="after")
     def _has_only_its_own_options(self) -> Self:

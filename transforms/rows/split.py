@@ -45,23 +45,33 @@ class Assignment(NamedTuple):
 
 
 class Split(Options):
-    """Has `fractions`, `column` or `time`."""
+    """Divides the rows by a hash with `fractions`, by a `column`, or by `time`."""
 
     by: OneOrMore | None = None
     """Rows that agree in these columns share a split. By default all columns of the sources."""
     fractions: dict[SplitName, Annotated[float, Field(gt=0, le=1)]] | None = None
-    """Each split's share of the rows, which a hash divides."""
+    """Each split's share of the rows. They must add up to 1."""
     seed: Seed = 0
+    """Another one divides the rows differently."""
+
     column: str | None = None
-    """Its value names the row's split."""
+    """Its value is the name of the row's split. There may be 100 splits. A null is a bad row, and
+    so is a value that cannot name a folder.
+    """
     names: Annotated[dict[str, SplitName], BeforeValidator(_keys_as_text)] | None = None
-    """The split of each value of `column`. A row with any other value is bad."""
+    """The split of each value of `column`. A row with any other value is bad. An unbounded source
+    needs this.
+    """
     time: str | None = None
-    """A column of dates, timestamps or numbers."""
+    """A column of dates, timestamps or numbers. A row with no time is bad."""
     before: dict[SplitName, Annotated[PlainValue, BeforeValidator(_as_text)]] | None = None
-    """For each split, the time at which it ends and the next one starts."""
+    """For each split, the time at which it ends. A row at that time belongs to the next one. A time
+    with no zone is in the column's.
+    """
     rest: SplitName | None = None
-    """The split of the rows from the last of those times on. By default they are left out."""
+    """The split of the rows from the last of those times on. By default they are left out and
+    counted.
+    """
 
     @model_validator(mode="after")
     def _has_one_form(self) -> Self:

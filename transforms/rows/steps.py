@@ -148,21 +148,44 @@ class Filter(RowStep):
     where: Sql | None = None
     """A condition in SQL, in place of `column`. It keeps the rows for which that is true."""
     column: str | None = None
+    """The one that the following conditions are about."""
+
     equals: PlainValue | None = None
+    """A value that it must have."""
+
     not_equals: PlainValue | None = None
+    """A value that it must not have."""
+
     min: PlainValue | None = None
+    """The least value. Dates are written `2024-01-31`."""
+
     max: PlainValue | None = None
+    """The greatest value."""
+
     above: PlainValue | None = None
+    """A lower bound that is itself excluded."""
+
     below: PlainValue | None = None
+    """An upper bound that is itself excluded."""
+
     in_: tuple[PlainValue, ...] | None = Field(None, alias="in")
+    """Values of which it must have one."""
+
     not_in: tuple[PlainValue, ...] | None = None
+    """Values of which it must have none."""
+
     is_null: bool | None = None
+    """Keeps only the nulls, or only the others."""
+
     min_length: Count | None = None
-    """In characters of text, bytes of bytes, or items of a list."""
+    """The least length, in characters of text, bytes of bytes, or items of a list."""
     max_length: Count | None = None
+    """The greatest length."""
+
     matches: Pattern | None = None
-    """Found anywhere in the text."""
+    """A regular expression, which may match anywhere in the text."""
     not_matches: Pattern | None = None
+    """A regular expression that must match nowhere."""
 
     @model_validator(mode="after")
     def _has_a_condition(self) -> Self:
@@ -321,9 +344,15 @@ class Sample(RowStep):
     name = "sample"
 
     fraction: Annotated[float, Field(gt=0, le=1)]
+    """The share of the rows to keep."""
+
     seed: Seed = 0
+    """Another one picks other rows."""
+
     by: OneOrMore | None = None
-    """Rows that agree in these columns are kept or left together. By default each goes alone."""
+    """Rows that agree in these columns are kept or left together. By default a row goes by its file
+    and position, so the choice holds until that file changes.
+    """
 
     def columns(self) -> tuple[str, ...]:
         return self.by or ()

@@ -20,6 +20,7 @@ _SAID = ("content", "value")
 
 class TextStep(RowStep):
     column: str = "text"
+    """Has texts. Except for `c4`, it may also have lists of texts or of messages."""
 
     def columns(self) -> tuple[str, ...]:
         return (self.column,)

@@ -48,6 +48,13 @@ class Window(KeyedStep):
 
     With no such rows a count is 0, a list is empty and the rest are null. A row with a null in `by`
     or `order_by` has none, and no other row sees it.
+
+    Aggregates see the oldest row first, and ties in the order of the sources. So `list(item)` is a
+    history, and `last(price)` is the previous price. Outside an aggregate a column is the row's
+    own, as in `amount / avg(amount)`. `distinct` and `filter (where ...)` work.
+
+    A window sees the rows that the steps before it have left, so put a filter after it if the
+    filtered rows still belong to the history.
     """
 
     name = "window"
@@ -55,18 +62,21 @@ class Window(KeyedStep):
     by: OneOrMore | None = None
     """The key. By default all rows are one series."""
     order_by: str | None = None
-    """Dates, timestamps or numbers. Rows with an equal time do not see each other. By default rows
-    count in the order of the sources."""
+    """Dates, timestamps or numbers. Text is read as ISO timestamps. Rows with an equal time do not
+    see each other. By default rows count in the order of the sources.
+    """
     columns_: AggregateColumns = Field(alias="columns")
     """By name, an expression with aggregates, such as `avg(amount)`. They see the oldest first."""
     rows: PositiveCount | None = None
-    """Only the latest so many."""
+    """Only the latest so many rows count. Without it, a list may gather 10,000."""
     within: Span | None = None
     """Only those at most this much earlier: a duration such as `7d`, or a number for numbers."""
     max_gap: Span | None = None
     """A series starts anew where a row is more than this much later than the one before it."""
     per_split: bool = False
-    """Whether a row sees only rows of its own split."""
+    """Whether a row sees only rows of its own split. By default the first rows of `eval` see the
+    last of `train`.
+    """
 
     @model_validator(mode="after")
     def _has_a_time(self) -> Self:

@@ -34,6 +34,9 @@ class RecordSink(Sink):
     suffix = ".tfrecord"
 
     compression: Literal["none", "gzip"] = "none"
+    """With `gzip`, every 64 KiB of records is a gzip member of its own. Other readers see one
+    stream, and shardmill seeks to a member through the index.
+    """
 
     @property
     def random_rows_are_costly(self) -> bool:
@@ -156,6 +159,8 @@ def _checked(records: pa.Array, rows: Ints) -> pa.RecordBatch:
 
 
 class TFRecordSink(RecordSink):
+    """One `tf.train.Example` for each row, for TensorFlow's own tools. It is the default."""
+
     name = "tfrecord"
 
     def check(self, schema: pa.Schema) -> None:
@@ -175,6 +180,15 @@ class TFRecordSink(RecordSink):
 
 
 class SequenceExampleSink(RecordSink):
+    """One `tf.train.SequenceExample` for each row, for code that expects feature lists.
+
+    A list column is a feature list with a step for each item, so a list of lists has a step for
+    each inner list. Each step is stored as a `tfrecord` row of the item's type would be. A null
+    item is a step of no kind, and a null row lacks the feature list. All other columns, tensors
+    included, are in the context. The manifest's `parse_spec` has `context` and `feature_lists`,
+    whose shapes are those of one step. Long lists decode slowly.
+    """
+
     name = "sequence_example"
 
     def check(self, schema: pa.Schema) -> None:

@@ -59,18 +59,27 @@ class BigQuery(UnversionedSource):
     incidental: ClassVar[tuple[str, ...]] = ("billing_project", "max_billed_bytes", "temp_dataset")
 
     table: TableName | None = None
+    """`PROJECT.DATASET.TABLE`, or `DATASET.TABLE` in the billing project."""
+
     where: _Sql | None = None
     """A condition on the table's rows, in GoogleSQL, which BigQuery applies."""
     query: _Sql | None = None
-    """One SELECT statement."""
+    """One `SELECT`, in place of `table`. Scripts and other statements are refused."""
     billing_project: ProjectName | None = None
-    """By default the credentials' project, or else the table's."""
+    """The project that pays. By default `GOOGLE_CLOUD_PROJECT`, then the credentials' project, then
+    the table's.
+    """
     location: LocationName | None = None
     """Where a query runs. By default where its tables are."""
     temp_dataset: DatasetName | None = None
-    """Holds a query's result for a day. By default shardmill makes one in the billing project."""
+    """An existing dataset in the query's location, which holds its result for a day. By default
+    shardmill makes one in the billing project.
+    """
     max_billed_bytes: ByteSize | None = None
-    """Refuses a query that would bill more, or a table of which one pass would scan more."""
+    """Refuses a query that would bill more, or a table of which one pass would scan more.
+
+    BigQuery enforces it on the query too.
+    """
     allow_missing_columns: StrictBool = False
     """Gives nulls for a used column that only other sources have. By default that is an error."""
 

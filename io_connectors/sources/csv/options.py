@@ -54,28 +54,42 @@ class CsvOptions(LineSource):
     """The names of the columns, for files that have no header."""
 
     header: StrictBool | None = None
-    """Whether the first row is a header. By default it is, unless `names` is given."""
+    """Whether the first row is a header. With `names`, `true` replaces it. By default it is one,
+    but with `names` only if it equals them.
+    """
 
     delimiter: Annotated[str, AfterValidator(_character)] | None = None
-    """The character between fields. By default a comma, tab, semicolon or bar is detected."""
+    """One ASCII character, or `tab`. By default a comma, tab, semicolon or bar is detected, and
+    Excel's `sep=` line is obeyed.
+    """
 
     quote: Annotated[str, AfterValidator(_character_or_none)] | None = None
-    """The character around fields, or `none` if quotes are ordinary text. By default `"`."""
+    """The character around fields, or `none`. By default it is `"`, or none in a TSV whose quotes
+    never start a field.
+    """
 
     escape: Annotated[str, AfterValidator(_character_or_none)] | None = None
-    """What makes a delimiter or quote after it ordinary, or `none`. A backslash is detected."""
+    """Makes a delimiter, a quote, a line end or itself ordinary. It may be `none`. By default it is
+    a backslash, if that mends broken rows.
+    """
 
     trim: StrictBool | None = None
-    """Whether to drop spaces around fields. By default only if nearly every row has them."""
+    """Drops spaces around fields, outside quotes. By default it does if nine rows in ten have them,
+    or if the columns are lined up.
+    """
 
     skip_rows: Count | None = None
-    """How many lines to pass over at the top of each file. By default titles are detected."""
+    """How many lines to pass over at the top of each file. By default titles and `#` comments above
+    a header are detected.
+    """
 
     skip_footer: Count | None = None
     """How many lines to leave off the end, blank ones aside. By default footnotes are detected."""
 
     keep_empty_rows: StrictBool = False
-    """Makes a row whose fields are all empty a row of nulls. Otherwise it is only counted."""
+    """Reads `,,`, or a blank line in a file of one column, as a row of nulls. Otherwise it is only
+    counted.
+    """
 
     null_values: Annotated[
         tuple[str, ...],
@@ -90,10 +104,13 @@ class CsvOptions(LineSource):
     """The separator of thousands, or `none`. By default it is detected for each column."""
 
     date_format: Annotated[OneOrMore, AfterValidator(_date_formats)] | None = None
-    """One or more `strptime` formats. Dates that start with the year are read in any case."""
+    """One or more `strptime` formats. Dates that start with the year are read in any case. By
+    default it is detected for each column, and each file must show its order of day and month.
+    """
 
     rows_per_file: PositiveCount | None = None
-    """Reads only the first N rows of each file. A file with fewer is an error."""
+    """Reads only the first N rows of each file, bad rows included. A file with fewer is an error.
+    """
 
     allow_missing_columns: StrictBool = False
     """Gives nulls for a used column that a file lacks. Otherwise that is an error."""

@@ -55,14 +55,26 @@ class _Table:
 
 
 class Excel(ColumnSource):
-    """Workbooks of Excel or LibreOffice. Titles above the header and footnotes are detected."""
+    """Workbooks of Excel or LibreOffice. Titles above the header and footnotes are detected.
+
+    Cells keep their types, so text such as `00501` stays text, and dates are dates. A column with
+    cells of several kinds is text. If an op needs numbers from it, each stray word is a bad row. A
+    merged cell gives its value to each of its rows, except in `.ods`. Empty rows and footnotes
+    count as filtered. `#N/A` is null, and any other error of a formula is a bad row.
+
+    The run stops at a last row that looks like a total, a header that looks like data, a second
+    header or a row of units, and formulas that were saved with no result. The message says what to
+    do. A workbook is read into memory, and a sheet may have 50 million cells.
+    """
 
     name: ClassVar[str] = "excel"
     suffixes: ClassVar[tuple[str, ...]] = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
     requires: ClassVar[tuple[str, ...]] = ("python-calamine",)
 
     sheet: OneOrMore | None = None
-    """The name of one, or of several with the same columns. By default the only filled one."""
+    """The name of one sheet, or of several with the same columns. It is needed if more than one
+    visible sheet is filled.
+    """
     header: StrictBool | None = None
     """Whether the table's first row has its names. By default it does, unless `names` is given."""
     names: Annotated[OneOrMore, AfterValidator(distinct_names)] | None = None

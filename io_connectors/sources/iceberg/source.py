@@ -28,13 +28,15 @@ class Iceberg(TableSource):
     incidental: ClassVar[tuple[str, ...]] = ("snapshot",)
 
     path: Annotated[OneOrMore, BeforeValidator(paths_as_text)] = ()
-    """The table's folder, or one of its metadata files."""
+    """The table's folder, or one of its metadata files, which is needed if the folder does not show
+    which one is current.
+    """
     table: str | None = None
     """In place of `path`, the table's name in a catalog, such as `shop.orders`."""
     catalog: str = "default"
-    """One of those in PyIceberg's own configuration."""
+    """One of the catalogs in PyIceberg's own configuration."""
     snapshot: StrictInt | None = None
-    """The id of one. By default the current."""
+    """A snapshot's id. By default the current one."""
 
     @model_validator(mode="after")
     def _names_one_table(self) -> Self:

@@ -347,13 +347,18 @@ def _row_type(survey: Survey) -> pa.StructType:
 
 
 class Json(JsonSource):
-    """Files that hold an array of objects, or else objects at the top level. Each is a row."""
+    """Files that hold an array of objects, or objects that follow one another in any layout.
+
+    Each object is a row, so a file that holds one object is one row. The file is streamed.
+    """
 
     name: ClassVar[str] = "json"
     suffixes: ClassVar[tuple[str, ...]] = (".json",)
 
     field: Annotated[str, Field(min_length=1)] | None = None
-    """The key, or the dotted path, under which each file has its array of records."""
+    """The key or the dotted path under which each file has its array of records, such as `data`.
+    For a file with a key for each split, list the file once for each.
+    """
 
     names: Annotated[OneOrMore, AfterValidator(distinct_names)] | None = None
     """The columns of records that are arrays. With `field`, by default `column_1` and so on."""

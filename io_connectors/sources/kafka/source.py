@@ -391,7 +391,7 @@ def _harmless(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 class Kafka(MessageSource):
-    """Exactly once: the offsets are committed with the shards, and never to a consumer group."""
+    """Apache Kafka, exactly once. The offsets are committed with the shards."""
 
     name: ClassVar[str] = "kafka"
     requires: ClassVar[tuple[str, ...]] = ("confluent-kafka",)
@@ -401,21 +401,41 @@ class Kafka(MessageSource):
     )
 
     brokers: Annotated[OneOrMore, AfterValidator(_addresses)]
+    """`HOST:PORT`, or a list of them."""
+
     topic: Annotated[OneOrMore, AfterValidator(_topic_names)]
+    """A name, or a list of them."""
+
     start: Literal["earliest", "latest"] = "earliest"
-    """Where to begin in a partition for which the dataset has no offset."""
+    """Where to begin. The first commit fixes `latest`, and a partition that is added later is read
+    from its start.
+    """
     skip_gaps: StrictBool = False
     """Goes on past records that are gone, and notes the gap as a reject. Otherwise it fails."""
     username: str | None = None
+    """Logs in with SASL."""
+
     password: Inline | None = None
+    """The password itself, which remote workers cannot be given."""
+
     password_env: VariableName | None = None
+    """The environment variable that has the password, for a local run."""
+
     password_file: SecretFile | None = None
+    """A file that has the password."""
+
     password_secret: SecretName | None = None
+    """The password's name in Secret Manager."""
+
     mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] = "PLAIN"
+    """SASL's mechanism."""
+
     tls: StrictBool | None = None
-    """By default it is on if there is a `username` or a setting of `ssl.`."""
+    """Whether to use TLS. By default it is on if there is a `username` or a setting of `ssl.`."""
     settings: Annotated[dict[str, PlainValue], AfterValidator(_harmless)] = Field({})
-    """Further settings of librdkafka."""
+    """Further settings of librdkafka, such as `ssl.ca.location`. Paths are relative to the recipe.
+    Secrets are refused, and so are settings that would break the guarantee or run code.
+    """
 
     @model_validator(mode="after")
     def _has_whole_login(self) -> Self:

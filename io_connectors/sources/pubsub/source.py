@@ -142,15 +142,17 @@ def _subscription_name(name: str) -> str:
 
 
 class PubSub(MessageSource):
-    """At least once, and exactly once as far as duplicates come within `dedupe_horizon`."""
+    """Google Pub/Sub, at least once. Duplicates within `dedupe_horizon` are dropped."""
 
     name: ClassVar[str] = "pubsub"
     forgets_rows: ClassVar[bool] = True
     incidental: ClassVar[tuple[str, ...]] = ("dedupe_horizon",)
 
     subscription: Annotated[str, AfterValidator(_subscription_name)]
+    """`projects/PROJECT/subscriptions/NAME`, of the pull kind, for this dataset alone."""
+
     dedupe_horizon: Annotated[Seconds, Field(gt=0)] = 600
-    """How long after its commit a message's id is remembered."""
+    """For how many seconds after its commit a message's id is remembered, or a duration."""
 
     def open(self, subscription: Subscription, committed: Positions) -> Feed:
         decoder = self.decoder(subscription.schema, subscription.is_closed)

@@ -98,7 +98,10 @@ Text = Annotated[str, AfterValidator(_some_text)]
 
 
 class Sql(UnversionedSource):
-    """Only the used columns are fetched, over read-only connections."""
+    """A table or a query in PostgreSQL, MySQL, MariaDB or SQLite.
+
+    Only the used columns are fetched, in batches of bounded size, over read-only connections.
+    """
 
     name: ClassVar[str] = "sql"
     replays_in_order: ClassVar[bool] = False
@@ -109,23 +112,57 @@ class Sql(UnversionedSource):
     private: ClassVar[tuple[str, ...]] = ("parameters",)
 
     url: Annotated[Hidden, PlainValidator(_hidden_url), AS_SHOWN] | None = None
+    """The database's URL. Remote workers can be given it only without a password."""
+
     url_env: VariableName | None = None
+    """The environment variable that has the URL, for a local run."""
+
     url_file: SecretFile | None = None
+    """A file that has the URL. With remote workers, the launcher and every worker must be able to
+    read it at this absolute path or URL.
+    """
+
     url_secret: SecretName | None = None
+    """`projects/PROJECT/secrets/NAME` in Secret Manager, with `/versions/N` or else the latest.
+    Workers need `roles/secretmanager.secretAccessor`.
+    """
+
     table: Text | None = None
+    """A table or a view, as `name` or `schema.name`. Case counts. Put a part that has a dot in
+    double quotes.
+    """
+
     query: Text | None = None
+    """One `SELECT`, in place of `table`. It runs several times, as a subquery, so store a costly
+    one in a table.
+    """
+
     where: Text | None = None
+    """A condition in the database's own SQL. On PostgreSQL and MySQL the session's time zone is
+    UTC.
+    """
+
     parameters: dict[str, Annotated[Any, AfterValidator(_parameter)]] = Field({})
-    """The values of each `:name` in `query` and `where`."""
+    """The value of each `:name` in `query` and `where`. They are bound, and a list becomes `(a, b,
+    ...)`. The dataset holds neither them nor a hash from which they can be guessed.
+    """
     partition_by: str | None = None
-    """A column, best an indexed one, whose ranges are read in parallel."""
+    """A sortable column whose ranges are read in parallel. Index it, or each range scans the table.
+    """
     partition_count: PositiveCount | None = Field(None, alias="partitions")
+    """How many ranges there are, in place of `partition_size`."""
+
     partition_size: ByteSize = 128 << 20
+    """About how large a range is."""
+
     order_by: (
         Annotated[tuple[str, ...], BeforeValidator(_names, json_schema_input_type=str | list[str])]
         | None
     ) = None
-    """Columns that tell a range's rows apart. By default `partition_by` and the primary key."""
+    """Columns that tell a range's rows apart. By default `partition_by` and the primary key.
+
+    `[]` saves the sort.
+    """
     snapshot: StrictBool = True
     """Whether all reads share one snapshot, which for SQLite is a temporary copy of its file."""
     allow_missing_columns: StrictBool = False

@@ -25,20 +25,26 @@ _FILES_SAMPLED = 64
 
 
 class Watch(UnboundedSource):
-    """Reads each file once it is whole. Any further keys are options of the format."""
+    """A folder that is watched for ever. Each file is read once it is whole.
+
+    Any further keys are options of the format.
+    """
 
     name = "watch"
 
     path: Annotated[str, BeforeValidator(paths_as_text), Field(min_length=1)]
-    """A folder or a glob, relative to the recipe. The folder need not exist yet."""
+    """A folder or a glob, on a disk or in a bucket. The folder need not exist yet."""
     format: InstanceOf[FileSource]
     """The source that reads such files. By default the one that `path` ends in."""
     settle: Seconds = 1
-    """How long a local file must have stayed as it is."""
+    """For how many seconds a local file must have stayed as it is."""
     patience: Seconds = 30
-    """The same for a file that looks unfinished."""
+    """The same for a file that ends in mid-row, or cannot be read to its end."""
     poll: Annotated[Seconds, Field(gt=0)] | None = None
-    """How often to list the folder. By default every 0.5 s on a disk and 3 s in a bucket."""
+    """How often to list the folder. By default every 0.5 s on a disk and 3 s in a bucket.
+
+    Move old files away when that gets slow.
+    """
 
     @model_validator(mode="before")
     @classmethod

@@ -61,7 +61,11 @@ def _add_first_steps(commands: Any) -> None:
         "data", metavar="DATA", nargs="+", help="files, folders, globs or a database's URL"
     )
     init.add_argument("--table", metavar="NAME", help="the table to read, of a database")
-    init.add_argument("--source", metavar="NAME", help="such as csv; by default it is detected")
+    init.add_argument(
+        "--source",
+        metavar="NAME",
+        help="the kind of source, such as csv; by default it is detected",
+    )
     init.add_argument("--output", "-o", metavar="FILE", help="write the recipe to this new file")
     _command(commands, "schema", "Print the JSON Schema of recipes.", "> recipe.schema.json")
     _add_recipe(_command(commands, "check", "Check a recipe against its data.", "recipe.yaml"))
@@ -70,7 +74,9 @@ def _add_first_steps(commands: Any) -> None:
     )
     _add_recipe(preview)
     _add_variant(preview)
-    preview.add_argument("--rows", type=_positive, default=3, metavar="N", help="default: 3")
+    preview.add_argument(
+        "--rows", type=_positive, default=3, metavar="N", help="how many rows to show; default: 3"
+    )
     preview.add_argument(
         "--run-queries", action="store_true", help="run a query even if it bills more than 1 GB"
     )
@@ -84,7 +90,12 @@ def _add_building(commands: Any) -> None:
         command = _command(commands, name, purpose, example)
         command.usage = f"shardmill {name} RECIPE [options] [-- BEAM_FLAGS]"
         _add_recipe(command)
-        command.add_argument("--workers", type=_positive, metavar="N", help="default: one a core")
+        command.add_argument(
+            "--workers",
+            type=_positive,
+            metavar="N",
+            help="local threads; default: one for each core",
+        )
         command.add_argument(
             "--overwrite", action="store_true", help="replace an output that cannot be built again"
         )
@@ -98,7 +109,7 @@ def _add_building(commands: Any) -> None:
         "--workers",
         type=_positive,
         metavar="N",
-        help="the cores of a cluster; default: this machine",
+        help="estimate for a cluster with so many cores",
     )
     plan.add_argument(
         "--run-queries", action="store_true", help="run queries that are billed, to sample them"
@@ -112,7 +123,8 @@ def _add_building(commands: Any) -> None:
 
 
 def _add_variant(
-    command: argparse.ArgumentParser, purpose: str = "default: the recipe's own"
+    command: argparse.ArgumentParser,
+    purpose: str = "a variant, in place of the recipe's own features",
 ) -> None:
     command.add_argument("--variant", metavar="NAME", help=purpose)
 
@@ -121,21 +133,26 @@ def _add_looking(commands: Any) -> None:
     inspect = _command(
         commands, "inspect", "Show a dataset's summary and first rows.", "out/reviews"
     )
-    inspect.add_argument("dataset", metavar="DIR")
+    inspect.add_argument("dataset", metavar="DIR", help="a dataset's folder")
     _add_variant(inspect)
     inspect.add_argument("--split", metavar="NAME", help="the split to show rows of")
-    inspect.add_argument("--rows", type=_count, default=3, metavar="N", help="default: 3")
+    inspect.add_argument(
+        "--rows", type=_count, default=3, metavar="N", help="how many rows to show; default: 3"
+    )
     export = _command(
         commands,
         "export",
         "Write a dataset's transform as a SavedModel.",
         "out/reviews --output serving/1",
     )
-    export.add_argument("dataset", metavar="DIR")
+    export.add_argument("dataset", metavar="DIR", help="a dataset's folder")
     _add_variant(export)
     export.add_argument("--output", required=True, metavar="DIR", help="a new folder")
     export.add_argument(
-        "--features", nargs="+", metavar="NAME", help="default: all that serving needs"
+        "--features",
+        nargs="+",
+        metavar="NAME",
+        help="the features to make; default: all that serving needs",
     )
     export.add_argument(
         "--masks",
@@ -164,16 +181,20 @@ def _add_looking(commands: Any) -> None:
     diff.add_argument("b", metavar="B", help="the later one")
     _add_variant(diff)
     verify = _command(commands, "verify", "Check every count and checksum.", "out/reviews")
-    verify.add_argument("dataset", metavar="DIR")
+    verify.add_argument("dataset", metavar="DIR", help="a dataset's folder")
 
 
 def _add_report(commands: Any) -> None:
     report = _command(
         commands, "report", "Profile a dataset in one HTML page.", "out/june --against out/may"
     )
-    report.add_argument("dataset", metavar="DIR")
+    report.add_argument("dataset", metavar="DIR", help="a dataset's folder")
     report.add_argument(
-        "--output", "-o", default="report.html", metavar="FILE", help="default: report.html"
+        "--output",
+        "-o",
+        default="report.html",
+        metavar="FILE",
+        help="the page to write; default: report.html",
     )
     report.add_argument("--against", metavar="DIR", help="another dataset, to measure drift from")
     report.add_argument(
@@ -186,32 +207,36 @@ def _add_report(commands: Any) -> None:
 
 def _add_copying(commands: Any) -> None:
     merge = _copy_command(commands, "merge", "Join datasets into one.", "out/a out/b -o out/all")
-    merge.add_argument("datasets", metavar="DIR", nargs="+")
+    merge.add_argument("datasets", metavar="DIR", nargs="+", help="the datasets, in order")
     split = _copy_command(
         commands, "split", "Cut a dataset into even parts.", "out/all --parts 4 -o out/parts"
     )
-    split.add_argument("dataset", metavar="DIR")
-    split.add_argument("--parts", type=_positive, required=True, metavar="N")
+    split.add_argument("dataset", metavar="DIR", help="a dataset's folder")
+    split.add_argument("--parts", type=_positive, required=True, metavar="N", help="how many")
     reshard = _copy_command(
         commands,
         "reshard",
         "Write a dataset again, with other shards or in another format.",
         "out/all --format binary --shards 8 -o out/binary",
     )
-    reshard.add_argument("dataset", metavar="DIR")
-    reshard.add_argument("--format", metavar="NAME", help="default: the dataset's own")
+    reshard.add_argument("dataset", metavar="DIR", help="a dataset's folder")
+    reshard.add_argument(
+        "--format", metavar="NAME", help="the new format; default: the dataset's own"
+    )
     reshard.add_argument("--compression", metavar="NAME", help="gzip or none, for TFRecords")
     size = reshard.add_mutually_exclusive_group()
-    size.add_argument("--shard-size", metavar="SIZE", help="default: 128MiB")
+    size.add_argument("--shard-size", metavar="SIZE", help="the size of a shard; default: 128MiB")
     size.add_argument("--shards", type=_positive, metavar="N", help="a count for each split")
     reshard.add_argument("--shuffle", type=_count, metavar="SEED", help="shuffle each split")
 
 
 def _copy_command(commands: Any, name: str, purpose: str, example: str) -> argparse.ArgumentParser:
     command = _command(commands, name, purpose, example)
-    command.add_argument("--output", "-o", required=True, metavar="DIR")
+    command.add_argument("--output", "-o", required=True, metavar="DIR", help="where to write")
     command.add_argument("--overwrite", action="store_true", help="replace a dataset there")
-    command.add_argument("--workers", type=_positive, metavar="N", help="default: one a core")
+    command.add_argument(
+        "--workers", type=_positive, metavar="N", help="local threads; default: one for each core"
+    )
     command.set_defaults(beam_args=[])
     return command
 
@@ -224,7 +249,9 @@ def _add_indexing(commands: Any) -> None:
         "data --split 'train=train-*' --split 'test=test-*'",
     )
     index.add_argument("folder", metavar="DIR", help="the folder that holds the files")
-    index.add_argument("--files", nargs="+", metavar="GLOB", help="within DIR; default: all")
+    index.add_argument(
+        "--files", nargs="+", metavar="GLOB", help="the files of train, within DIR; default: all"
+    )
     index.add_argument(
         "--split",
         type=_named_glob,
@@ -233,9 +260,13 @@ def _add_indexing(commands: Any) -> None:
         metavar="NAME=GLOB",
         help="the files of one split",
     )
-    index.add_argument("--dtype", metavar="TYPE", help="of a .bin file's values, such as int32")
+    index.add_argument(
+        "--dtype", metavar="TYPE", help="the type of a .bin file's values, such as int32"
+    )
     index.add_argument("--length-per-sample", type=_positive, metavar="N", help="values in a row")
-    index.add_argument("--column", default="tokens", metavar="NAME", help="default: tokens")
+    index.add_argument(
+        "--column", default="tokens", metavar="NAME", help="the name of the values; default: tokens"
+    )
     index.add_argument("--overwrite", action="store_true", help="replace an earlier index")
 
 

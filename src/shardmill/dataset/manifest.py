@@ -1,4 +1,4 @@
-"""The records that describe a dataset on disk. docs/dataset-format.md is their specification."""
+"""The records that describe a dataset, as docs/reference/dataset-format.md specifies them."""
 
 import re
 from collections.abc import Iterator

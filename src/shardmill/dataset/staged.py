@@ -5,7 +5,7 @@ import functools
 from pydantic import ValidationError
 
 from shardmill import storage
-from shardmill.dataset.folder import RECEIPTS, STAGED, TRANSFORMS, DatasetFolder
+from shardmill.dataset.folder import INDEXES, RECEIPTS, STAGED, TRANSFORMS, DatasetFolder
 from shardmill.dataset.manifest import Receipt, StoredFile, StoredFit
 from shardmill.limits import BATCH_BYTES
 from shardmill.threads import map_waiting
@@ -22,15 +22,15 @@ class StagedFile(storage.NewFile):
     def keep(self, stem: str, suffix: str, checksum: str | None = None) -> StoredFile:
         """Files that must have one name are given a `checksum` that covers them all."""
         name = f"{stem}-{(checksum or self.checksum)[:16]}{suffix}"
-        if self._dataset.is_remote:
-            # The mark tells it from a user's object, even after a kill.
+        if self._dataset.is_remote and self._subfolder != INDEXES:
+            # The mark tells it from a user's object, even after a kill. No index is a user's.
             storage.write_atomically(self._dataset.path(STAGED, self._subfolder, name), b"")
         self.finish(name)
         return StoredFile(path=f"{self._subfolder}/{name}", size=self.size, sha256=self.checksum)
 
 
 def staged_objects(folder: DatasetFolder) -> set[str]:
-    """On object storage: the paths that have been written since the last clearing up."""
+    """On object storage: the paths that have been marked since the last clearing up."""
     marks = folder.path(STAGED)
     return {path[len(marks) + 1 :] for path in storage.files_under(marks)}
 

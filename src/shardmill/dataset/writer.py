@@ -14,6 +14,7 @@ from shardmill import storage
 from shardmill.arrow.types import schema_to_text, type_name
 from shardmill.chunks import Counts
 from shardmill.dataset.folder import (
+    INDEXES,
     INTERNAL,
     MANIFEST,
     OWNED,
@@ -193,7 +194,8 @@ def put_in_place(folder: DatasetFolder, files: Sequence[StoredFile], records: bo
     """`records` is for a caller that has not listed the files as its own."""
     if folder.is_remote:
         if records:
-            record_ownership(folder, staged_objects(folder) & {file.path for file in files})
+            marked, paths = staged_objects(folder), (file.path for file in files)
+            record_ownership(folder, {p for p in paths if p in marked or p.startswith(INDEXES)})
             folder.find_all(files)
         else:
             # A few more files are not worth a listing of all.
@@ -277,7 +279,10 @@ def discard_staged(folder: DatasetFolder) -> None:
 
 def _delete_staged_objects(folder: DatasetFolder, in_use: set[str]) -> None:
     storage.remove_tree(folder.path(RECEIPTS))
-    unused = (marked := staged_objects(folder)) - in_use - retired_objects(folder).keys()
+    # An index is written after a file that has a mark.
+    listed = storage.files_under(folder.path(INDEXES)) if (marked := staged_objects(folder)) else ()
+    indexes = {url[len(folder.root) + 1 :] for url in listed}
+    unused = (marked | indexes) - in_use - retired_objects(folder).keys()
     storage.remove_all(map(folder.path, filter(OWN_PATH.fullmatch, unused)))
     storage.remove_all(folder.path(STAGED, path) for path in marked)
 
@@ -324,5 +329,6 @@ def amend(
                 if not backoff.wait():
                     raise Unavailable(f"{folder}: too many writers commit at once.") from None
     if folder.is_remote:
-        storage.remove_all(folder.path(STAGED, file.path) for file in files)
+        marked = (file.path for file in files if not file.path.startswith(INDEXES))
+        storage.remove_all(folder.path(STAGED, path) for path in marked)
     return manifest

@@ -152,6 +152,8 @@ class Batches:
 
         It gives `input_ids`, `position_ids`, `labels` and `use_cache`, which is false. Only then
         does the model keep the documents of a row apart, by their positions.
+
+        The model shifts the labels itself. This is tested with Llama in `transformers` 5.
         """
         inputs = LanguageModelInputs.of("for_transformers", self._reader, column)
         return self.map(inputs.for_transformers)
@@ -166,6 +168,9 @@ class Batches:
         """The state after `steps` batches, counted from the start or from the state `since`.
 
         A trainer that is fed by `to_tf` or `to_torch` saves this, however far those have read.
+
+        With `DataLoader` workers it has to plan the steps since its last call, which runs any
+        `filter` again. `to_torch(with_state=True)` avoids that.
         """
         reader, start = self._reader, self._start(since)
         given = start.given + check.whole("state_after", "steps", steps, 0)

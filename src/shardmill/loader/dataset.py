@@ -47,7 +47,11 @@ _ROWS_SHOWN = 3
 
 
 class Dataset:
-    """Rows, each a dict. Every step returns a new dataset, and reading starts with iteration."""
+    """Rows, each a dict. Every step returns a new dataset, and reading starts with iteration.
+
+    `len(ds)` and `ds[17]` work until a step makes them unknowable, as `filter` does. A row is a
+    dict of NumPy values, with `None` for null. `ds[:5]` and `ds[[3, 1]]` give a dict of lists.
+    """
 
     def __init__(self, node: Node[Rows]) -> None:
         self._node = node
@@ -157,8 +161,14 @@ class Dataset:
     ) -> "Dataset":
         """A permutation of all the rows, and another in each epoch of a `repeat`.
 
-        With a `block_size`, such as "4MiB", shards are read in sequential blocks of that size, in
-        a random order, and the rows of `blocks` of them are mixed at a time.
+        It is computed from the seed, so it takes no memory for each row. After `filter`, `map`,
+        `repeat` or `mix` it acts as if it came before them. It goes after `windows`, and before
+        `pack` and `batch`.
+
+        Rows from all over the split are slow to read from compressed shards and from buckets. With
+        a `block_size`, such as "4MiB", it reads whole blocks in a random order, and mixes the rows
+        of `blocks` of them at a time. A batch then draws on about that many places in the data. It
+        keeps up to twice as many blocks in memory, and every rank reads every block.
         """
         size = None if block_size is None else check.byte_size("shuffle", "block_size", block_size)
         seed = check.whole("shuffle", "seed", seed, None)
@@ -173,7 +183,11 @@ class Dataset:
         return Dataset(Repeated(self._node, check.optional_whole("repeat", "times", times, 0)))
 
     def take(self, count: int) -> "Dataset":
-        """The first `count` rows. They are the same ones in each epoch, also after `shuffle`."""
+        """The first `count` rows. They are the same ones in each epoch, also after `shuffle`.
+
+        So `s.take(100)` and `s.skip(100).repeat()` never share a row. Later epochs give those rows
+        in a new order, unless `filter`, `pack`, `mix`, `batch` or a shuffle in blocks came first.
+        """
         return Dataset(Sliced(self._node, 0, check.whole("take", "count", count, 0)))
 
     def skip(self, count: int) -> "Dataset":
@@ -205,10 +219,18 @@ class Dataset:
     ) -> "Dataset":
         """Replaces each row by the dict `function(row)`.
 
-        With a `seed`, the call is `function(row, row_seed)`. That integer depends only on `seed`,
-        the epoch and which stored row it is. The columns' types come from the first rows, unless
-        `types` declares them, as in `{"image": "uint8[224,224,3]"}`. So many `workers`, which are
-        threads, call the function at once. The rows and their order stay the same.
+        The function must give the same result for the same row on every rank and after a restart.
+        For randomness give a `seed`, and the call is `function(row, row_seed)`. That 32-bit integer
+        depends only on `seed`, the epoch and which stored row it is.
+
+        The columns' types come from the first 64 rows, or fewer if they are large, unless `types`
+        declares them, as in `{"image": "uint8[224,224,3]"}`. A list or an array may vary in length,
+        unless it has the fixed shape of the column that it replaces. A later value that does not
+        fit is an error, except that floats are rounded to the column's precision.
+
+        So many `workers`, which are threads, call the function at once. The rows, their order and
+        the state stay the same. That helps a function that waits or that runs in NumPy or Pillow.
+        For plain Python, use a `DataLoader`'s worker processes.
         """
         seed = check.optional_whole("map", "seed", seed, None)
         function, workers = check.function("map", function), check.whole("map", "workers", workers)
@@ -228,6 +250,8 @@ class Dataset:
         workers: int | None = None,
     ) -> "Dataset":
         """Decodes a column of image files to `uint8[height, width, channels]`, on all cores.
+
+        It uses up to 16, and one in a `DataLoader`'s worker.
 
         Args:
           column: Has the files' bytes.
@@ -258,7 +282,10 @@ class Dataset:
         )
 
     def fill_nulls(self, values: Mapping[str, Any], *, masks: bool = False) -> "Dataset":
-        """Replaces nulls, by column. `masks` adds `COLUMN_missing`, true where one was."""
+        """Replaces nulls, by column. `masks` adds `COLUMN_missing`, true where one was.
+
+        A null list becomes empty.
+        """
         fillers = check.fillers("fill_nulls", values, self.schema)
         added = {f"{name}_missing": name for name in fillers if masks}
         check.refuse_taken("fill_nulls", added, self.schema.names)
@@ -275,9 +302,20 @@ class Dataset:
     ) -> "Dataset":
         """Makes a row of every `size` consecutive rows, so each column gains a first axis.
 
-        A window starts every `stride` rows. None spans a change in the columns `by`. With
-        `interleaved`, all rows that agree in those are one series, wherever they lie. With
-        `allow_gaps`, a window may span rows that were rejected or filtered out of the dataset.
+        A window starts every `stride` rows, and none spans a change in the columns `by`. With
+        `interleaved=True`, all rows that agree in those are one series, in their stored order. That
+        takes 8 bytes of memory a row, and a built dataset with no `filter` before it.
+        `interleaved=False` takes each run alone. So does the default, but it is then an error if
+        most rows lie in runs that are too short and whose values recur.
+
+        It refuses a dataset whose recipe has parted neighbours with `split`, `sample` or
+        `output.shuffle`. A `split` or a `sample` whose `by` columns are among its own keeps each
+        series whole, and is accepted. Otherwise give each split its own source, or divide the
+        windows with `take` and `skip`. A copy of other datasets has no recipe, and is not checked.
+
+        It also refuses a dataset that has lost rows as bad or empty ones, to `dedup`, or to a
+        filter on other columns than `by`. If the rows that are left are the series that you mean,
+        pass `allow_gaps=True`.
         """
         if not self._node.in_order:
             raise UsageError(
@@ -314,6 +352,11 @@ class Dataset:
         It adds `segment_ids` (from 1, and 0 for padding) and `positions` (from 0 in each segment).
         The mode "whole" fits whole lists together, choosing among `window` rows at a time, and
         `too_long` says what becomes of one longer than a row. "cut" joins them all and cuts.
+
+        The `window` is 8,192 rows by default. The lists of a row must be equally long, and an empty
+        one leaves no segment. The labels of `chat` come along with their ids, and get -100 at the
+        start of each segment. The `pad_values` of a later `batch` apply too, wherever `segment_ids`
+        is 0.
         """
         fields = check.packable_columns(columns, self.schema)
         pads = check.fillers("pack: pad_values", pad_values, pa.schema(fields))
@@ -342,6 +385,8 @@ class Dataset:
         Lists are padded to the longest in the global batch or to `widths`, with `pad_values` or
         else with 0, and classes with -100. `COLUMN_mask` is true for real values. By default it
         comes with ids of which 0 is a real one, and `masks` adds it for all lists or for none.
+
+        A list that is longer than its fixed width is an error.
         """
         size = check.whole("batch", "size", size)
         layout = check.batch_layout("batch", self._node, size, remainder, masks, pad_values, widths)
@@ -365,6 +410,8 @@ class Dataset:
         A batch has `batch_size` rows, or as many as keep rows × width within `max_tokens`; a row
         beyond that budget comes alone. Rows are chosen among `window` at a time. Widths are rounded
         up to `pad_multiple`. The other options are those of `batch`.
+
+        The `window` is by default 8,192 rows, or 64 batches if that is more, within 128 MiB.
         """
         step = "bucket_by_length"
         name = check.list_columns(step, [column], self.schema)[0].name

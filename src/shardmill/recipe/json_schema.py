@@ -36,11 +36,11 @@ def describe_class(model: type[Options]) -> str:
 def describe_option(model: type[Options], name: str) -> str:
     # Pydantic makes a class such as Source[P], which has no source text.
     owners = (c for c in model.__mro__ if issubclass(c, Options) and c.__name__.isidentifier())
-    return next((found[name] for each in owners if name in (found := _attributes(each))), "")
+    return next((found[name] for each in owners if name in (found := attribute_docs(each))), "")
 
 
 @functools.cache
-def _attributes(model: type) -> dict[str, str]:
+def attribute_docs(model: type) -> dict[str, str]:
     (definition,) = ast.parse(inspect.getsource(model)).body
     assert isinstance(definition, ast.ClassDef)
     found = {}
@@ -107,7 +107,7 @@ def _of_model(model: type[Options]) -> Schema:
     elif model is Derive:
         found = {"type": "object", "additionalProperties": {"type": "string"}, "minProperties": 1}
     else:
-        found = _object(*_options(model))
+        found = _object(*options_of(model))
     return _described(found, describe_class(model))
 
 
@@ -116,15 +116,15 @@ def _with_formats(
     formats: Mapping[str, type[Plugin]],
     must_be_named: typing.Callable[[str], bool],
 ) -> Schema:
-    (own, required), choices = _options(model, "format"), []
+    (own, required), choices = options_of(model, "format"), []
     for name, plugin in formats.items():
         named = {"format": _described({"const": name}, describe_class(plugin))}
-        keys = _options(plugin)[0] | {key: Schema() for key in own} | named
+        keys = options_of(plugin)[0] | {key: Schema() for key in own} | named
         choices.append(_object(keys, ["format"] * must_be_named(name)))
     return {"type": "object", "properties": own, "required": required, "anyOf": choices}
 
 
-def _options(model: type[Options], *left_out: str) -> tuple[dict[str, Schema], list[str]]:
+def options_of(model: type[Options], *left_out: str) -> tuple[dict[str, Schema], list[str]]:
     found, required = {}, []
     for name, field in model.model_fields.items():
         if name not in left_out and not field.exclude:

@@ -75,8 +75,12 @@ def differing_keys(ours: Mapping[str, Any], stored: Mapping[str, Any]) -> list[s
 
 
 class BadRows(Options):
+    """A bad row cannot be parsed, does not fit a type, or is refused by an op."""
+
     max: Annotated[int | float, BeforeValidator(_count_or_fraction)] = 0
-    """How many rows may be set aside before the run fails: a count, or a fraction of those read."""
+    """How many rows may be set aside before the run fails: a count, or a fraction below 1 of those
+    read.
+    """
 
     def allows(self, rejected: int, read: int | None = None) -> bool:
         """Without `read`, which only the end of a pass tells, a fraction allows any number."""
@@ -86,6 +90,8 @@ class BadRows(Options):
 
 
 class StatisticsOptions(Options):
+    """Says which rows the ops are fitted on."""
+
     split: SplitName = TRAIN
     """The split whose rows the statistics come from."""
     rows: RowSteps = ()
@@ -95,7 +101,9 @@ class StatisticsOptions(Options):
     frozen: Annotated[bool | str, PlainValidator(_flag_or_path)] = False
     """Keeps the output's transform, or takes that of the dataset at a path, and fits nothing."""
     cache: str | None = None
-    """A folder for the summaries of partitions. By default it is beside the output."""
+    """A folder for the summaries of partitions, which recipes may share. For the output `NAME` it
+    is by default `.shardmill/NAME/cache`, beside the output.
+    """
 
 
 def _listed(sources: object) -> object:
@@ -111,17 +119,19 @@ class Recipe(Options):
         Field(min_length=1),
         BeforeValidator(_listed),
     ]
-    """Read one after another. Columns are matched by name."""
+    """What to read, one after another. Columns are matched by name."""
     columns: dict[str, TypeName] = Field({})
     """Declared types. Those of the other columns are inferred."""
     rows: RowSteps = ()
     """Steps that choose, repeat or group rows, or add columns. They run before the split."""
     split: Split | None = None
-    """Divides the rows by a stable hash, a column or their time. Without it every row is train."""
+    """Divides the rows by a stable hash, a column or their time. Without it a row is in `train`,
+    unless its source names a split.
+    """
     statistics: StatisticsOptions = StatisticsOptions.model_construct()
     """Which rows the ops are fitted on, and where their summaries are kept."""
     features: Annotated[Features, Field(min_length=1)] | None = None
-    """By default every column is kept as it is."""
+    """The columns of the output, by name. By default every column is kept as it is."""
     preprocessing_fn: (
         Annotated[
             PreprocessingFn,

@@ -36,14 +36,21 @@ def _choices(values: Any) -> dict[str, Any]:
 
 
 class Variant(Options):
+    """Other features or rows over the same sources."""
+
     features: Features = Field({})
     """Replaces the recipe's features of the same names, and adds others."""
     drop: tuple[str, ...] = ()
     """Features of the recipe to leave out."""
     rows: RowSteps | None = None
-    """Replaces the recipe's."""
+    """Replaces the recipe's row steps. The variant's statistics come from its own rows."""
     grid: dict[str, Annotated[Any, AfterValidator(_choices)]] = Field({})
-    """Values by dotted key, as for `--set`. Each combination of them is a variant."""
+    """Values by dotted key, as for `--set`. Each combination is a variant, up to 1,000 in a recipe.
+
+    `false` for an op's name takes that op out, after the other keys are set. Give lists and options
+    by label, as in `features.tokens.ops: {short: [...], long: [...]}`. A variant's name has the
+    last part of each key with its value, as in `sweep-size=8000-lowercase=true`.
+    """
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,8 @@ class Change:
 
 @dataclass(frozen=True)
 class Diff:
+    """How two builds differ. Printing it gives the verdict and the changes."""
+
     a: str
     b: str
     rows: dict[str, tuple[int | None, int | None]]
@@ -64,6 +66,7 @@ class Diff:
 
     @property
     def verdict(self) -> str:
+        """The answer in one line."""
         model = f"a model trained on {self.a}"
         if broken := self._features("breaks"):
             return f"No: {model} cannot use {self.b}, because of {list_names(broken)}."
@@ -89,6 +92,7 @@ class Diff:
         yield from ((each.feature, each.message) for each in self.changes)
 
     def as_json(self) -> dict[str, Any]:
+        """What `shardmill diff --json` prints."""
         return {"verdict": self.verdict, "compatible": self.compatible, **asdict(self)}
 
     def __repr__(self) -> str:

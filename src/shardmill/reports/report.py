@@ -85,6 +85,7 @@ class Report:
 
     @property
     def warnings(self) -> list[str]:
+        """What would hurt training."""
         return [each.text for each in self._found.warnings]
 
     def to_dict(self) -> dict[str, Any]:

@@ -46,6 +46,11 @@ def load_transform(
 ) -> "Transform":
     """Loads the transform that made a dataset's shards, or that `fit` stored.
 
+    One SHA-256 covers the graph and all its assets, and no network is needed. A `python` op needs
+    the modules and files that it was fitted with, and is refused if any has changed. Without
+    `allow_code` no Python from the dataset runs. The graph is still a TensorFlow program, so load
+    only datasets whose graphs you would run.
+
     Args:
       path: The dataset's folder. Only `manifest.json` and `_shardmill/transforms/` are needed.
       variant: One of the recipe's variants, in place of its own features.
@@ -58,7 +63,22 @@ def load_transform(
 
 
 class Transform:
-    """Call it on raw columns. It is safe to use from several threads, and it pickles."""
+    """Turns raw columns into features. It is safe to use from several threads, and it pickles.
+
+    It takes a dict of lists or arrays, an Arrow table or a data frame, and returns NumPy arrays as
+    one batch of the loader has them. The values are the shards' own, bit for bit at any batch size,
+    on the same kind of CPU. A missing input, inputs of unequal length and a value that does not fit
+    the fitted type are errors.
+
+    It runs the recipe's `derive` steps and broadcast joins itself, and no filter. A join uses a
+    copy of the needed columns, which is as old as the fit, even where a frozen build has joined
+    newer rows. A key that the copy lacks gives nulls, also with `inner`. A column that you pass
+    takes the place of the copy's.
+
+    It takes the results of `window`, `group`, a join with `many` and a join that was too large to
+    broadcast as inputs. After `explode` it takes single items, and any derived column that needs
+    the whole list beside them.
+    """
 
     def __init__(
         self, fitted: FittedTransform, allow_code: bool, fit: StoredFit | None = None
@@ -77,7 +97,7 @@ class Transform:
 
     @classmethod
     def of(cls, data: bytes, allow_code: bool, fit: StoredFit | None = None) -> "Transform":
-        """From the bytes of a stored transform's file."""
+        # `data` is the content of a stored transform's file.
         fitted = FittedTransform(data, serves=True)
         if allow_code:
             inline.adopt(fitted.archive.functions())
@@ -95,6 +115,11 @@ class Transform:
         """Writes a copy that `load_transform` opens, and that no rebuild changes.
 
         A function that the recipe had as an object is stored too, with all that it refers to.
+
+        That is a pickle, which includes any secret in a variable that the function uses. It needs
+        the same minor version of Python and the same packages, and is loaded only with
+        `allow_code=True`. A function that imports a module of yours inside its body cannot be
+        saved.
 
         Args:
           path: A new folder, or one that holds an earlier copy.

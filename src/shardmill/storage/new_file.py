@@ -2,11 +2,12 @@
 
 import contextlib
 import hashlib
+import io
 import os
 import re
 import tempfile
 import uuid
-from typing import BinaryIO, Self
+from typing import IO, BinaryIO, Self
 
 from shardmill.storage.paths import is_url, store_of
 from shardmill.storage.system import reporting
@@ -32,14 +33,16 @@ class NewFile:
         self.size = 0
         self._folder = folder
         self._place = tempfile.gettempdir() if is_url(folder) else folder
-        self._partial = os.path.join(self._place, f".{uuid.uuid4().hex}.partial")
         self._digest = hashlib.sha256()
         self._waiting = bytearray()
+        self._file: IO[bytes]
+        if is_url(folder):
+            self._file = tempfile.SpooledTemporaryFile(_WRITE_BYTES)  # noqa: SIM115
+            return
+        self._partial = os.path.join(folder, f".{uuid.uuid4().hex}.partial")
         with reporting("write", self._place):
             os.makedirs(self._place, exist_ok=True)
             self._file = open(self._partial, "w+b")  # noqa: SIM115 - finish or discard closes it
-            if is_url(folder):
-                os.remove(self._partial)
 
     def __enter__(self) -> Self:
         return self
@@ -86,10 +89,14 @@ class NewFile:
         """Removes the file unless it was finished."""
         with contextlib.suppress(OSError):
             self._file.close()
-        with contextlib.suppress(OSError):
-            os.remove(self._partial)
+        if not is_url(self._folder):
+            with contextlib.suppress(OSError):
+                os.remove(self._partial)
 
     def _reopened(self) -> BinaryIO:
+        if self.size < _WRITE_BYTES:
+            self._file.seek(0)
+            return io.BytesIO(self._file.read())
         os.lseek(self._file.fileno(), 0, os.SEEK_SET)
         return open(self._file.fileno(), "rb", closefd=False)
 

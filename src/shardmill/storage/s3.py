@@ -1,5 +1,6 @@
 """Amazon S3 and the services that speak its protocol, through boto3."""
 
+import io
 import os
 from collections.abc import Sequence
 from datetime import datetime
@@ -57,6 +58,7 @@ class S3(ObjectStore):
             if session.get_credentials() is None:
                 raise exceptions.NoCredentialsError()
             self._client = session.client("s3", config=settings)
+            self._client.meta.events.register("before-sign.s3.PutObject", _send_small_at_once)
             if os.environ.get(PAYER_VARIABLE):
                 self._client.meta.events.register("before-sign.s3", _agree_to_pay)
         except exceptions.BotoCoreError as error:
@@ -131,6 +133,12 @@ def _moment(text: str) -> datetime:
     from botocore.utils import parse_timestamp
 
     return datetime.fromisoformat(text) if str(text).endswith("Z") else parse_timestamp(text)
+
+
+def _send_small_at_once(request: Any, **_: object) -> None:
+    """botocore would first ask whether the body is wanted, which takes a round trip."""
+    if isinstance(request.data, io.BytesIO):
+        del request.headers["Expect"]
 
 
 def _agree_to_pay(request: Any, **_: object) -> None:

@@ -108,7 +108,7 @@ def test_a_null_step_has_no_kind(tmp_path):
 
 
 def arrays_in(path):
-    """As docs/formats.md has it."""
+    """As docs/reference/formats.md has it."""
     data = np.memmap(path, np.uint8, "r")
     size = int(data[-8:].view("<u8")[0])
     table = json.loads(data[-8 - size : -8].tobytes())

@@ -50,7 +50,7 @@ lint: .venv/installed-dev
 
 # The site goes to out/site. A broken link, or a page that the navigation lacks, fails it.
 docs: .venv/installed-dev
-	$(BIN)/mkdocs build
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 reference: .venv/installed-dev
 	$(BIN)/shardmill schema > docs/recipe.schema.json

@@ -97,7 +97,7 @@ class Build:
         named = {file.path for each in folder.receipts(folder.manifest()) for file in each.files()}
         files = {path[len(self.out) + 1 :] for path in storage.files_under(self.out)}
         places = ("train", INDEXES, STAGED, RECEIPTS)
-        unnamed = files - named - retired_objects(folder).keys()
+        unnamed = files - named - set(retired_objects(folder) if folder.is_remote else ())
         return [path for path in unnamed if path.startswith(places) or path.endswith(".partial")]
 
 

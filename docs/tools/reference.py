@@ -32,6 +32,8 @@ PART = re.compile(r"(<!-- generated: (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 _WORDS = {"string": "text", "boolean": "boolean", "object": "mapping", "array": "list"}
 _WIDTH = 88
+_CONSTRUCTED = ("Saver", "Read", "Fit", "Apply", "Write")
+"""Users get the objects of any other class from a function."""
 
 
 def filled(page: str) -> str:
@@ -141,10 +143,8 @@ def python(name: str) -> Iterator[str]:
     shown = re.sub(r"^[a-z_.]*[.:](?=[A-Z])", "", name)
     yield f"### {shown.replace('.__call__', ' as a function')}"
     function = vars(found).get("__init__") if inspect.isclass(found) else found
-    is_made_by_users = not inspect.isclass(found) or shown.endswith("Saver") or "." in name
-    if inspect.isfunction(function := getattr(function, "__func__", function)) and (
-        is_made_by_users and not dataclasses.is_dataclass(found)
-    ):
+    is_made_by_users = not inspect.isclass(found) or shown.endswith(_CONSTRUCTED)
+    if is_made_by_users and inspect.isfunction(function := getattr(function, "__func__", function)):
         yield _signature(shown.replace(".__call__", ""), function)
     text, _, arguments = (inspect.getdoc(found) or "").partition("\nArgs:\n")
     yield "\n\n".join(" ".join(part.split()) for part in text.strip().split("\n\n"))

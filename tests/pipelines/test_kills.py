@@ -3,11 +3,14 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.project.test_installing import ROOT
 
 
-def test_a_kill_or_a_failed_write_leaves_a_whole_dataset():
-    command = [sys.executable, "-m", "benchmarks.kills", "--kills", "15"]
+@pytest.mark.parametrize(("kills", "flags"), [(3, []), (1, ["--bucket"])], ids=["disk", "bucket"])
+def test_a_kill_or_a_failed_write_leaves_a_whole_dataset(kills, flags):
+    command = [sys.executable, "-m", "benchmarks.kills", "--kills", str(5 * kills), *flags]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count(" | 3 | ") >= 5
+    assert done.stdout.count(f" | {kills} | ") >= 5

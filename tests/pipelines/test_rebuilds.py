@@ -155,3 +155,25 @@ def test_errors_and_revisions_come_back_from_other_processes():
         shardmill.build(
             recipe(columns={"n": "int64"}), overwrite=True, workers=1, beam_args=beam_args
         )
+
+
+def test_an_edit_may_not_drop_the_ids_that_only_a_variant_has_kept(folder):
+    Path("a.csv").write_text("word\nb\na\n")
+    kept = {"features": {"word": {"ops": [{"vocabulary": {"keep_ids": True}}]}}}
+    plain = {"sources": [{"csv": {"path": "a.csv"}}], "output": {"path": "out"}}
+    plain["features"] = {"word": {"ops": ["vocabulary"]}}
+    shardmill.build(plain | {"variants": {"kept": kept}})
+    assert shardmill.build(plain | {"variants": {"kept": kept, "more": kept}}).changed
+    with pytest.raises(shardmill.UsageError, match="keep_ids has kept for word"):
+        shardmill.build(plain)
+
+
+def test_an_edit_may_not_drop_the_columns_of_a_joined_glob_that_is_gone(folder):
+    Path("a.csv").write_text("user\n1\n")
+    Path("users-1.csv").write_text("user,age\n1,30\n")
+    plain = {"sources": [{"csv": {"path": "a.csv"}}], "output": {"path": "out"}}
+    join = {"source": {"csv": {"path": "users-*.csv"}}, "by": "user"}
+    shardmill.build(plain | {"rows": [{"join": join}]})
+    Path("users-1.csv").unlink()
+    with pytest.raises(shardmill.UsageError, match="which it was joined with, is gone"):
+        shardmill.build(plain)

@@ -1,14 +1,12 @@
-"""The manual's recipes, commands and programs run, in a small project with the files they name."""
+"""The reference is what the code says, and its examples run in a project with their files."""
 
+import ast
 import gzip
 import json
 import re
-import shlex
 import shutil
-import sys
 from importlib import metadata
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import openpyxl
@@ -17,46 +15,20 @@ import pytest
 from pyarrow import csv, parquet
 
 import shardmill
+from docs.tools import reference
 from shardmill.cli.arguments import parse_arguments
 from shardmill.io_connectors.format import SINKS
 from shardmill.io_connectors.source import SOURCES
+from shardmill.recipe.json_schema import recipe_schema
 from shardmill.recipe.syntax import parse
 from shardmill.transforms.op import OPS
-from tests.media.files import encoded, photo, save, save_tar, sound_file, tone
-from tests.project.test_installing import ROOT
-from tests.transforms.rows.texts import prose, write
+from shardmill.transforms.rows.steps import ROW_STEPS
+from tests.project.pages import DOCS, PAGES, REFERENCE, ROOT, blocks_of, name_of
 
-PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md")), ROOT / "examples/README.md"]
 BASE = {
     "sources": [{"csv": {"path": "data/reviews-*.csv"}}],
     "output": {"path": "out/reviews"},
 }
-CENSUS = """
-import tensorflow as tf, tensorflow_transform as tft
-RAW_DATA_FEATURE_SPEC = {"price": tf.io.FixedLenFeature([], tf.float32)}
-def preprocessing_fn(inputs): return {"price": tft.scale_to_0_1(inputs["price"])}
-"""
-# The other pages' programs go on from a model or a service, and are only compiled.
-PROGRAMS_RUN = {
-    "README",
-    "beam",
-    "datasets",
-    "images-and-audio",
-    "notebooks",
-    "recipes",
-    "savers",
-    "variants",
-}
-
-
-def blocks_of(page, *kinds):
-    found = re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
-    return [(kind, text) for kind, text in found if kind in kinds]
-
-
-def commands_in(text):
-    lines = (shlex.split(line, comments=True) for line in text.replace("\\\n", " ").splitlines())
-    return [words[1:] for words in lines if words[:1] == ["shardmill"]]
 
 
 @pytest.fixture(scope="module")
@@ -71,25 +43,6 @@ def files(tmp_path_factory):
     (data := home / "data").mkdir()
     for name in ("reviews", "reviews-1", "holdout", "2024-01"):
         csv.write_csv(table, data / f"{name}.csv")
-    events = (f"{n % 9},i{n % 5},2024-0{n % 7 + 1}-{n % 28 + 1:02}\n" for n in ids)
-    (shop := home / "shop").mkdir()
-    (shop / "events.csv").write_text("user,item,seen\n" + "".join(events))
-    (shop / "users.csv").write_text("user,age\n1,30\n2,40\n")
-    (shop / "prices.csv").write_text("item,seen,price\ni1,2024-01-01,5\ni2,2024-02-01,6\n")
-    (corpus := home / "corpus").mkdir()
-    write(corpus / "quiz.jsonl", [prose(0)], "question")
-    write(corpus / "chats.jsonl", [[{"role": "user", "content": "Hello"}]], "messages")
-    page = " ".join((ROOT / "LICENSE").read_text().split()[20:200])
-    (corpus / "a.jsonl.gz").write_bytes(gzip.compress(json.dumps({"text": page}).encode()))
-    for number in range(8):
-        save(
-            home / f"photos/{('train', 'test')[number // 6]}/{number % 2}/{number}.jpg",
-            photo(300, 400, number),
-        )
-        save(home / f"clips/{number}.wav", sound_file(tone(440, 1, 8000), 8000))
-    (home / "transcripts.csv").write_text("file_name,text\n1.wav,one\n2.wav,two words\n")
-    (home / "shards").mkdir()
-    save_tar(home / "shards/0.tar", {"a.jpg": encoded(photo(300, 400)), "a.txt": b"A photo"})
     (data / "holdout").mkdir()
     parquet.write_table(table, data / "holdout/a.parquet")
     (data / "reviews-1.jsonl.gz").write_bytes(
@@ -103,8 +56,7 @@ def files(tmp_path_factory):
             sheet.append(row)
     book.save(data / "sales.xlsx")
     (data / "tokens/a.bin").write_bytes(np.arange(1089, dtype="<i4").tobytes())
-    (home / "census.py").write_text(CENSUS)
-    (home / "my_ops.py").write_text(blocks_of(ROOT / "docs/ops.md", "python")[0][1])
+    (home / "my_ops.py").write_text(blocks_of(DOCS / "reference/ops.md", "python")[0].text)
     for name in ("a", "b", "reviews", "last-month"):
         source = [{"csv": {"path": str(data / "reviews.csv")}}]
         shardmill.build({"sources": source, "output": {"path": str(home / "made" / name)}})
@@ -144,34 +96,31 @@ def run_recipe(text):
         assert shardmill.build(recipe, overwrite=True).rows_written
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_a_page_can_be_followed_from_top_to_bottom(page, project, cli):
-    known = {"shardmill": shardmill, "model": mock.Mock(), "arrays": [np.arange(1089)] * 9}
+@pytest.mark.parametrize("page", REFERENCE, ids=name_of)
+def test_the_examples_of_the_reference_run(page, project, cli):
+    known = {"shardmill": shardmill}
     uses_datasets = {"datasets": ("a", "b"), "report": ("reviews", "last-month")}.get(page.stem, ())
-    for kind, text in blocks_of(page, "yaml", "sh", "python"):
+    for block in blocks_of(page):
         if uses_datasets:
             forget_outputs(project, uses_datasets)
-        if kind == "yaml" and re.search(r"^\w", text, re.MULTILINE):
-            run_recipe(text)
-        elif kind == "yaml" and text.startswith("- "):
-            assert SOURCES.parse(parse(text, "block").value[0])
-        elif kind == "python":
-            program = compile(text, page.name, "exec")
-            exec(program, known) if page.stem in PROGRAMS_RUN else None
-        for words in commands_in(text) if kind == "sh" else ():
-            words, target = (words[:-2], words[-1]) if ">" in words else (words, None)
+        if block.kind == "yaml" and block.text.startswith("- "):
+            assert SOURCES.parse(parse(block.text, "block").value[0])
+        elif block.kind == "yaml":
+            run_recipe(block.text)
+        elif block.kind == "python":
+            program = compile(block.text, page.name, "exec")
+            exec(program, known) if block.runs else None
+        for words in block.commands:
             if "--" in words:
                 assert parse_arguments(words).beam_args
-                continue
-            done = cli(*words)
-            assert done.code == 0, (words, done.err)
-            if target:
-                Path(target).write_text(done.out)
+            else:
+                done = cli(*(words[:-2] if ">" in words else words))
+                assert done.code == 0, (words, done.err)
 
 
 def test_the_guide_to_contributing_adds_working_plugins(folder, monkeypatch):
-    *parts, (_, use) = blocks_of(ROOT / "CONTRIBUTING.md", "python")
-    Path("contributed.py").write_text("\n".join(text for _, text in parts))
+    *parts, use = (block.text for block in blocks_of(ROOT / "CONTRIBUTING.md", "python"))
+    Path("contributed.py").write_text("\n".join(parts))
     named = {"sources": "numbers = contributed:Numbers", "ops": "root = contributed:Root"}
     named["ops"] += "\ndivide = contributed:Divide"
     named |= {"row_steps": "digits = contributed:Digits", "sinks": "lines = contributed:Lines"}
@@ -187,41 +136,52 @@ def test_the_guide_to_contributing_adds_working_plugins(folder, monkeypatch):
     assert json.loads(lines[9]) == {"n": 3, "sevens": 1, "sevens_rest": 2, "digits": 1}
 
 
-def test_the_scheduled_task_tells_its_outcomes_apart(project, monkeypatch):
-    airflow = mock.Mock(AirflowFailException=PermissionError)
-    for name in ("pendulum", "airflow", "airflow.exceptions", "airflow.sdk"):
-        monkeypatch.setitem(sys.modules, name, airflow)
-    exec(blocks_of(ROOT / "docs/scheduling.md", "python")[0][1], dag := {})
-    dag["COMMAND"][:1] = [sys.executable, "-m", "shardmill"]
-    assert dag["build"]()["rows_written"] == 200
-    Path("data/reviews-2.csv").write_text(Path("data/reviews-1.csv").read_text() + "1,2\n")
-    with pytest.raises(RuntimeError, match=r"reviews-2\.csv:202"):
-        dag["build"]()
-    shutil.rmtree("data")
-    with pytest.raises(PermissionError, match="no file matches"):
-        dag["build"]()
+@pytest.mark.parametrize("page", REFERENCE, ids=name_of)
+def test_the_generated_parts_are_current(page):
+    assert reference.filled(page.read_text()) == page.read_text(), "run: make reference"
 
 
-def test_every_source_op_format_and_command_is_in_the_reference(cli):
-    commands = re.findall(r"^    (\w+) ", cli("--help").out, re.MULTILINE)
-    assert len(commands) > 12
-    ops = [name for name, op in OPS.built_in.items() if not op.is_internal]
-    kinds = {
-        "sources": SOURCES.built_in,
-        "ops": ops,
-        "formats": SINKS.built_in,
-        "commands": commands,
-    }
-    for page, names in kinds.items():
-        text = (ROOT / f"docs/{page}.md").read_text()
-        assert [name for name in names if not re.search(f"`{name}[` ]", text)] == []
+def test_every_plugin_and_public_name_is_in_the_reference_once():
+    parts = [
+        found[1].split() for page in REFERENCE for found in reference.PART.findall(page.read_text())
+    ]
+
+    def named(*kinds):
+        return sorted(name for kind, *names in parts if kind in kinds for name in names)
+
+    for kind, registry in {"source": SOURCES, "op": OPS, "step": ROW_STEPS, "sink": SINKS}.items():
+        assert named(kind) == [n for n, each in registry.built_in.items() if not each.is_internal]
+    assert set(shardmill.__all__) - set(named("python", "members", "keys")) == {"__version__"}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_every_option_says_what_it_means():
+    def undescribed(schema):
+        inner = schema.values() if isinstance(schema, dict) else schema
+        own = schema.get("properties", {}) if isinstance(schema, dict) else {}
+        yield from (key for key, each in own.items() if each and "description" not in each)
+        yield from (key for e in inner if isinstance(e, dict | list) for key in undescribed(e))
+
+    assert list(undescribed(recipe_schema())) == []
+
+
+def test_troubleshooting_quotes_messages_that_exist():
+    folders = ("src/shardmill", "io_connectors", "pipelines", "transforms")
+    trees = (ast.parse(path.read_text()) for e in folders for path in (ROOT / e).rglob("*.py"))
+    nodes = [node for tree in trees for node in ast.walk(tree)]
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    texts = "\n".join(
+        str(n.value) for n in nodes if isinstance(n, ast.Constant) and n not in docstrings
+    )
+    quoted = re.findall(r"^### (.*)", (DOCS / "troubleshooting.md").read_text(), re.MULTILINE)
+    assert [each for each in quoted if each not in texts] == ["Op type not registered"]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
+    """In the plain files. `make docs` checks those of the site."""
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists(), path
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
         anchors = [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
-        assert not anchor or anchor in anchors, (path, anchor)
+        assert not anchor or anchors.count(anchor) == 1, (path, anchor)

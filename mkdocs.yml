@@ -1,7 +1,7 @@
 site_name: shardmill
 site_description: Turns raw data into training data
 site_dir: out/site
-# The pages then also open straight from a disk.
+# The pages then also open straight from a disk. Only the search needs a server.
 use_directory_urls: false
 strict: true
 hooks: [docs/tools/site.py]

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import json
 import os
 import sys
 
@@ -48,6 +49,24 @@ def cores(runs, scale):
         yield f"`{workload}`", *times, f"{records:.1f} s", f"{records / two:.2f}×"
 
 
+def estimates(_, scale):
+    usable = sorted(os.sched_getaffinity(0))
+    for workload, usual in workloads.ROWS.items():
+        start = build(workload, 200).seconds
+        for count in (1, 2):
+            taken = build(workload, usual * scale, usable[:count]).seconds - start
+            recipe = workloads.recipe_file(WORK, workload, usual * scale, OURS)
+            plan = json.loads(
+                measure([*SHARDMILL, "plan", recipe, "--json", "--workers", count]).output
+            )
+            yield (
+                f"`{workload}`",
+                count,
+                f"{plan['recipe']['build_seconds']:.1f} s",
+                f"{taken:.1f} s",
+            )
+
+
 def formats(*_):
     for workload, rows in workloads.ROWS.items():
         runs = (build(workload, rows, format=name) for name in SINKS.built_in)
@@ -60,6 +79,7 @@ PARTS = {
         ["To Parquet", "One core", "Two", "Faster by", "To TFRecords", "Of Parquet's"],
         cores,
     ),
+    "plan": (["Workload", "Cores", "`plan`", "The build, less its start"], estimates),
     "formats": (["Whole build", *(f"`{name}`" for name in SINKS.built_in)], formats),
 }
 

@@ -63,11 +63,16 @@ def _takes(schema: dict[str, Any]) -> list[str]:
 def _default(field: Any) -> str:
     value = field.default
     if field.is_required():
-        return "required"
+        return "; required"
     if isinstance(value, int) and value and not value % 2**20:
-        return f"`{value >> 20}MiB`"
+        return f"; by default `{value >> 20}MiB`"
     if value not in ("", ()) and isinstance(value, bool | int | float | str | tuple):
-        return f"`{value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}`"
+        spelt = (
+            value
+            if isinstance(value, str) and value.strip()
+            else json.dumps(value, ensure_ascii=False)
+        )
+        return f"; by default `{spelt}`"
     return ""
 
 
@@ -77,9 +82,10 @@ def _options(model: Any, inherited: Any = None, heading: str = "Option") -> str:
     for name, field in model.model_fields.items():
         key, meaning = field.alias or name, describe_option(model, name)
         if not (field.exclude or (inherited and meaning == describe_option(inherited, name))):
-            takes = ", ".join(_takes(schemas.get(key, {"type": "string"})))
-            rows.append([f"`{key}`", takes, _default(field), meaning])
-    return _table([heading, "Takes", "Default", "Meaning"], rows)
+            takes = " or ".join(_takes(schemas.get(key, {"type": "string"})))
+            # A column each for these would leave the meaning no room on a phone.
+            rows.append([f"`{key}`", f"{meaning} *({takes}{_default(field)})*"])
+    return _table([heading, "Meaning"], rows)
 
 
 def keys(name: str) -> Iterator[str]:

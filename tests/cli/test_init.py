@@ -296,3 +296,8 @@ def test_objects_whose_keys_are_data_are_kept_as_text(cli):
     done = cli("init", "b.jsonl")
     assert done.code == 1
     assert "b.jsonl: the rows have at least 600 different keys" in done.err
+
+
+def test_conversations_are_kept_with_a_hint_at_chat(folder, cli):
+    Path("chats.jsonl").write_text('{"messages": [{"role": "user", "content": "Hi"}]}\n' * 20)
+    assert "{chat: {pretrained: MODEL}}" in cli("init", "chats.jsonl").out

@@ -103,8 +103,9 @@ def flink(folder):
 
 @contextlib.contextmanager
 def spark(folder):
-    """Its driver runs two executor threads, each with a worker process."""
-    with _job_server("spark", "SparkJobServerDriver", folder, "--spark-master-url=local[2]") as own:
+    """Its driver runs two executor threads, each with a worker process, and retries tasks."""
+    master = "--spark-master-url=local[2,4]"
+    with _job_server("spark", "SparkJobServerDriver", folder, master) as own:
         yield [*own, "--sdk_worker_parallelism=2", "--environment_cache_millis=60000"]
 
 

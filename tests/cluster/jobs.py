@@ -5,8 +5,11 @@ import os
 import subprocess
 import sys
 
+import psutil
+
 import shardmill
 from tests.cluster.programs import worker_flags
+from tests.services.servers import wait_until
 
 ROWS = 2400
 PLUGIN = """
@@ -77,12 +80,23 @@ class Job:
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         return subprocess.Popen(command, env=variables, **pipes)
 
+    def writers(self, launcher, count):
+        """Waits until so many worker processes are held in the middle of their tasks."""
+
+        def found():
+            return [psutil.Process(int(each.name)) for each in self.signals.glob("[0-9]*")]
+
+        wait_until(lambda: launcher.poll() is not None or len(found()) >= count, 400)
+        assert launcher.poll() is None, launcher.communicate()
+        return found()
+
     def check(self, flags, meanwhile=lambda launcher: None):
+        """`meanwhile` may return another launcher, which then has to finish the job."""
         recipe, local = self.write(), self.project.parent / "local"
         expected = result_of(self.start(recipe, str(local)))
         launcher = self.start(recipe, remote := f"{self.bucket.url}/data/out", *flags)
         try:
-            meanwhile(launcher)
+            launcher = meanwhile(launcher) or launcher
             found = result_of(launcher)
         finally:
             launcher.kill()

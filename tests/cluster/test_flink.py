@@ -1,6 +1,5 @@
 """Builds on a Flink cluster, through Beam's own runner."""
 
-import psutil
 import pytest
 
 import shardmill
@@ -19,12 +18,7 @@ def flink(tmp_path_factory):
 
 def test_a_build_outlasts_the_loss_of_a_task_manager(flink, job):
     def lose_one(launcher):
-        def writers():
-            return [int(each.name) for each in job.signals.glob("[0-9]*")]
-
-        wait_until(lambda: launcher.poll() is not None or len(writers()) == 2, 400)
-        assert launcher.poll() is None, launcher.communicate()
-        parents = [{each.pid for each in psutil.Process(pid).parents()} for pid in writers()]
+        parents = [{each.pid for each in own.parents()} for own in job.writers(launcher, 2)]
         assert all(any(each.pid in own for own in parents) for each in flink.managers)
         engines.kill(flink.managers[0])
         flink.add_manager()

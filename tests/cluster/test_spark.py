@@ -6,9 +6,14 @@ import shardmill
 from tests.cluster import engines
 
 
-def test_the_rows_are_those_of_a_local_build(job, tmp_path_factory):
+def test_a_build_outlasts_the_loss_of_a_worker(job, tmp_path_factory):
+    def lose_one(launcher):
+        job.writers(launcher, 1)[0].kill()
+        (job.signals / "hold").unlink()
+
+    (job.signals / "hold").touch()
     with engines.spark(tmp_path_factory.mktemp("spark")) as flags:
-        job.check([*flags, *job.worker_flags])
+        job.check([*flags, *job.worker_flags], lose_one)
 
 
 def test_a_stream_is_refused_before_anything_is_written(gcs, tmp_path_factory):

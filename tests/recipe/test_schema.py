@@ -61,8 +61,8 @@ def test_it_refuses_what_shardmill_refuses(text):
 
 
 def test_it_takes_the_recipes_in_the_docs():
-    pages = "".join(page.read_text() for page in DOCS.glob("*.md"))
-    blocks = re.findall(r"```yaml\n(sources:.*?)```", pages, re.DOTALL)
+    pages = "".join(page.read_text() for page in DOCS.rglob("*.md"))
+    blocks = re.findall(r"```yaml\n(?:#[^\n]*\n)?(sources:.*?)```", pages, re.DOTALL)
     assert len(blocks) > 3
     for block in blocks:
         VALIDATOR.validate(yaml.safe_load(block))

@@ -69,6 +69,8 @@ def suggest(name: str, column: pa.Array, rows: SampledRows) -> Suggestion:
         has_gaps = values.flatten().null_count
         filled = 0 if has_gaps else np.count_nonzero(pc.list_value_length(fitted))
         return Suggestion([_VOCABULARY] if filled >= rows.fewest_values else [], about)
+    if is_list(kind) and _is_message(kind.value_type):
+        return Suggestion([], "conversations; for ids and labels, use {chat: {pretrained: MODEL}}")
     if kind != element_type(kind) or not (is_text(kind) or is_number(kind)):
         return Suggestion([], about)
     if pa.types.is_float16(kind):
@@ -132,3 +134,8 @@ def _for_numbers(name: str, numbers: Array, about: str, may_be_negative: bool) -
     if has_long_tail and may_be_negative:
         return Suggestion(["z_score"], f"{about}; if no row is negative, put log1p first")
     return Suggestion(["log1p"] * bool(has_long_tail) + ["z_score"], about)
+
+
+def _is_message(kind: pa.DataType) -> bool:
+    names = set(kind.names) if pa.types.is_struct(kind) else set()
+    return names >= {"role", "content"} or names >= {"from", "value"}

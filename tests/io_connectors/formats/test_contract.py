@@ -59,7 +59,7 @@ def test_the_same_rows_give_the_same_bytes(sink, tmp_path):
         for name in "ab"
     )
     assert len(first.shards) > 1
-    assert first.shards == second.shards
+    assert list(first.shards) == list(second.shards)
 
 
 def test_the_index_has_the_list_lengths(sink, tmp_path):

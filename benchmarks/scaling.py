@@ -52,9 +52,8 @@ def cores(runs, scale):
 def estimates(_, scale):
     usable = sorted(os.sched_getaffinity(0))
     for workload, usual in workloads.ROWS.items():
-        start = build(workload, 200).seconds
         for count in (1, 2):
-            taken = build(workload, usual * scale, usable[:count]).seconds - start
+            taken = build(workload, usual * scale, usable[:count]).seconds
             recipe = workloads.recipe_file(WORK, workload, usual * scale, OURS)
             plan = json.loads(
                 measure([*SHARDMILL, "plan", recipe, "--json", "--workers", count]).output
@@ -79,7 +78,7 @@ PARTS = {
         ["To Parquet", "One core", "Two", "Faster by", "To TFRecords", "Of Parquet's"],
         cores,
     ),
-    "plan": (["Workload", "Cores", "`plan`", "The build, less its start"], estimates),
+    "plan": (["Workload", "Cores", "`plan`", "The whole build"], estimates),
     "formats": (["Whole build", *(f"`{name}`" for name in SINKS.built_in)], formats),
 }
 

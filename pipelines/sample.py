@@ -89,11 +89,13 @@ class SourceSample:
             if processor.may_have(split, task.source):
                 yield chunk.keep(processor.in_split(split, task.source, chunk.batch))
 
-    def fit(self, chains: Sequence[Chain] | None = None) -> Known:
+    def fit(self, chains: Sequence[Chain] | None = None, uses_kernels: bool = False) -> Known:
         known, schema = self.plan.inputs.known_ahead, self.plan.schema
         chains = self.plan.chains if chains is None else chains
         for each in passes_of(chains, bool(self.plan.recipe.bad_rows.max)):
-            summarizer = PassSummarizer(self.processor, schema, each, known)
+            summarizer = PassSummarizer(
+                self.processor, schema, each, known, uses_kernels=uses_kernels
+            )
             summaries = summarizer.summarize(self.statistics_rows() if each.needs else ())
             known = each.finish(summaries, schema, known)
         return known

@@ -53,6 +53,9 @@ class _Trial:
 
     bytes: float
     transforming: float
+    """With the graph, as the loader does."""
+    building: float
+    """With kernels where there are any, as a build does."""
     writing: float
     loading: float
     shards: float
@@ -104,8 +107,10 @@ def estimate(plan: Plan, workers: int | None = None) -> dict[str, Any]:
     if not len(weights):
         raise DataError("no row of the sample is left. Check the recipe with `shardmill preview`.")
     plan, cores, rows = sample.plan, usable_cores(), float(weights.sum())
-    # The first fit also loads TensorFlow.
-    fit_seconds, known = min((_timed(sample.fit) for _ in range(2)), key=lambda each: each[0])
+    # The first fit also loads the kernels.
+    fit_seconds, known = min(
+        (_timed(partial(sample.fit, uses_kernels=True)) for _ in range(2)), key=lambda each: each[0]
+    )
     reading = read_seconds / share / rows
     fitting = reading + fit_seconds / len(weights) if plan.is_fitted else 0
     batch = _typical_rows(pa.concat_batches([chunk.batch for _, chunk in sample.chunks]), weights)
@@ -126,7 +131,7 @@ def estimate(plan: Plan, workers: int | None = None) -> dict[str, Any]:
             "rows": round(count),
             "bytes": round(count * trial.bytes),
             "build_seconds": job.seconds(
-                rows * (fitting + reading) + count * (trial.transforming + trial.writing),
+                rows * (fitting + reading) + count * (trial.building + trial.writing),
                 count * trial.bytes,
                 count * trial.shards,
             ),
@@ -149,7 +154,7 @@ def estimate(plan: Plan, workers: int | None = None) -> dict[str, Any]:
         and {
             "bytes": round(rows * shared.bytes),
             "build_seconds": job.seconds(
-                rows * (fitting + reading + shared.transforming + shared.writing),
+                rows * (fitting + reading + shared.building + shared.writing),
                 rows * shared.bytes,
                 rows * shared.shards,
             ),
@@ -191,20 +196,25 @@ def _trial(
     most = rows_at_a_time(chain.types(kinds, known) for chain in chains)
     piece = next(Decoder.of(chains, batch.schema, known).pieces(Chunk.of(batch), most))
     batch = batch.slice(0, len(piece.batch))
-    routes = partial_routes(stops, kinds, known)
-    run_routes(routes, batch.slice(0, 1))
-    transforming, outcome = _timed(partial(run_routes, routes, batch))
+    seconds = []
+    for uses_kernels in (False, True):
+        routes = partial_routes(stops, kinds, known, uses_kernels)
+        run_routes(routes, batch.slice(0, 1))
+        taken, outcome = _timed(partial(run_routes, routes, batch))
+        seconds.append(taken)
     columns = batch_of(outcome.columns, len(batch))
     with tempfile.TemporaryDirectory(prefix="shardmill-") as path:
         folder = DatasetFolder(path)
         series = ShardSeries(folder, "train", "0", output.format, columns.schema, output.shard_size)
+        # The first rows also load the format's kernels.
+        output.format.encode(columns)
         writing, _ = _timed(partial(series.write, columns))
         shards = series.finish()
         stored = StoredSplit(folder.staging, output.format, columns.schema, shards)
         loading = min(_timed(partial(_load, stored))[0] for _ in range(2))
     size = sum(shard.data.size + shard.index.size for shard in shards)
     count = max(sum(each.uncompressed for each in shards) / output.shard_size, len(shards) - 1)
-    return _Trial(*(each / len(batch) for each in (size, transforming, writing, loading, count)))
+    return _Trial(*(each / len(batch) for each in (size, *seconds, writing, loading, count)))
 
 
 def _load(stored: StoredSplit) -> Sequence[Any]:

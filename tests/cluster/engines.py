@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import os
 import urllib.request
 from types import SimpleNamespace
+from unittest import mock
 
 import psutil
 
@@ -103,10 +105,17 @@ def flink(folder):
 
 @contextlib.contextmanager
 def spark(folder):
-    """Its driver runs two executor threads, each with a worker process, and retries tasks."""
-    master = "--spark-master-url=local[2,4]"
-    with _job_server("spark", "SparkJobServerDriver", folder, master) as own:
-        yield [*own, "--sdk_worker_parallelism=2", "--environment_cache_millis=60000"]
+    """A standalone cluster inside the driver, which starts two executors as processes."""
+    (folder / "RELEASE").touch()
+    (folder / "jars").symlink_to(fetched("spark"))
+    variables = {"SPARK_HOME": str(folder), "SPARK_SCALA_VERSION": "2.12"}
+    variables |= {"SPARK_LOCAL_IP": "127.0.0.1", "JDK_JAVA_OPTIONS": "-Dspark.ui.enabled=false"}
+    master = "--spark-master-url=local-cluster[2,1,1024]"
+    with (
+        mock.patch.dict(os.environ, variables),
+        _job_server("spark", "SparkJobServerDriver", folder, master) as own,
+    ):
+        yield [*own, "--environment_cache_millis=60000"]
 
 
 @contextlib.contextmanager

@@ -6,9 +6,12 @@ import shardmill
 from tests.cluster import engines
 
 
-def test_a_build_outlasts_the_loss_of_a_worker(job, tmp_path_factory):
+def test_a_build_outlasts_the_loss_of_an_executor(job, tmp_path_factory):
     def lose_one(launcher):
-        job.writers(launcher, 1)[0].kill()
+        parents = job.writers(launcher, 1)[0].parents()
+        executor = next(each for each in parents if each.name() == "java")
+        assert "ExecutorBackend" in " ".join(executor.cmdline())
+        engines.kill(executor)
         (job.signals / "hold").unlink()
 
     (job.signals / "hold").touch()

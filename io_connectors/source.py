@@ -235,6 +235,10 @@ class Source(Plugin, Generic[P]):
         """Whether `divide` gives other parts than the listed ones, which differ between runs."""
         return type(self).divide is not Source.divide
 
+    def for_other_processes(self, partitions: Sequence[P]) -> Sequence[P]:
+        """Some divided partitions, each with what the threads of one process would have shared."""
+        return partitions
+
     def head(self, partition: P, size: int) -> P:
         """About the first `size` bytes of a divided partition, where that may be very large."""
         return partition

@@ -1,12 +1,12 @@
 """Finds the ids that an output has given, for the ops that keep them."""
 
-import contextlib
+import json
 from collections.abc import Iterable, Mapping, Sequence
 
 from shardmill import storage
 from shardmill.dataset.folder import DatasetFolder
 from shardmill.dataset.manifest import Manifest
-from shardmill.errors import DatasetError, ShardmillError
+from shardmill.errors import DatasetError, RecipeError
 from shardmill.recipe.model import Recipe
 from shardmill.recipe.variants import BASE
 from shardmill.transforms.feature import Chain, Step
@@ -46,14 +46,18 @@ def ids_lost(
     folder: DatasetFolder, manifest: Manifest, variants: Mapping[str, Sequence[Chain]]
 ) -> list[str]:
     """The features of an output whose kept ids a build of these would not take over."""
+    if "keep_ids" not in json.dumps(manifest.recipe):
+        return []
     fit, lost = manifest.next_transform or manifest.transform, dict[str, None]()
     fits = {manifest.recipe.get("variant", BASE): fit, **fit.variants} if fit else {}
     for variant, own in fits.items():
         taken = {name for each in _keeping(variants.get(variant, ())) for name in _names_of(*each)}
-        # A transform that cannot be read has lost them already.
-        with contextlib.suppress(ShardmillError):
-            for chain, step in _keeping(FittedTransform(folder.read(own.file)).chains.values()):
-                lost |= {chain.name: None} if taken.isdisjoint(_names_of(chain, step)) else {}
+        try:
+            kept = _keeping(FittedTransform(folder.read(own.file)).chains.values())
+        except (DatasetError, RecipeError):
+            # It may be restored, or its plugin installed again.
+            return ["its features"]
+        lost |= {c.name: None for c, step in kept if taken.isdisjoint(_names_of(c, step))}
     return list(lost)
 
 

@@ -1,6 +1,8 @@
 """Cuts a run into tasks, and keeps those of an earlier build whose shards still hold."""
 
+import itertools
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from shardmill.io_connectors.output import DEFAULT_SHARD_SIZE, Output
 from shardmill.io_connectors.scan import Task, make_tasks
@@ -32,6 +34,19 @@ def tasks_for(target: Target, plan: Plan) -> list[Task]:
     kept = earlier.keys() if target.is_frozen or not plan.is_fitted else ()
     tasks = _cut(target, plan, kept)
     return list(map(with_receipt, tasks)) if earlier else tasks
+
+
+def for_other_processes(tasks: Sequence[Task], plan: Plan, keeps_earlier: bool) -> list[Task]:
+    """With `keeps_earlier`, nothing is spent on the tasks that will not be read."""
+    ready = {task.number: task for task in tasks}
+    for number, source in enumerate(plan.recipe.sources):
+        own = [t for t in tasks if t.source == number]
+        own = [t for t in own if not (keeps_earlier and isinstance(t, EarlierTask))]
+        parts = iter(source.for_other_processes([each for t in own for each in t.partitions]))
+        for task in own:
+            mine = tuple(itertools.islice(parts, len(task.partitions)))
+            ready[task.number] = replace(task, partitions=mine)
+    return list(ready.values())
 
 
 def _cut(target: Target, plan: Plan, earlier: Collection[tuple[str, ...]]) -> list[Task]:

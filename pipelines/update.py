@@ -37,7 +37,7 @@ from shardmill.pipelines.saving import Saver
 from shardmill.pipelines.stages import Stage, State
 from shardmill.pipelines.summary_cache import RecalledPartitions
 from shardmill.pipelines.surveys import SavedSurveys, request_key, source_key
-from shardmill.pipelines.tasks import tasks_for
+from shardmill.pipelines.tasks import for_other_processes, tasks_for
 from shardmill.pipelines.write import Target, commit_fit_stage, mark_of, write_stages
 from shardmill.recipe.model import differing_keys
 from shardmill.threads import usable_cores
@@ -314,6 +314,9 @@ class Update:
         # What variants share is decided on a few rows.
         needs_rows = writes or len(plan.views) > 1 or not recalled
         tasks = tasks_for(target, plan) if needs_rows else recalled
+        if needs_rows and self._settings.beam_args:
+            is_fixed = target.is_frozen or not plan.is_fitted
+            tasks = for_other_processes(tasks, plan, is_fixed and not plan.inputs.keyed_steps)
         selections = [chain.selection for chain in plan.chains] if plan.is_fitted and fits else []
         selections += [view.rows for view in plan.views.values()] if writes or selections else []
         stages: list[Stage] = []

@@ -47,6 +47,9 @@ class FilePartition:
     split: str | None = None
     """The one that its folder names, for a source that goes by those."""
 
+    has_stored_version: ClassVar[bool] = True
+    """Whether the file's version is the one that its storage knows it by."""
+
     @property
     def label(self) -> str:
         return f"{self.file.name}@{self.start}"
@@ -59,8 +62,8 @@ class FilePartition:
 
 def whole_file(partition: Partition) -> FileInfo | None:
     """The file that a partition is all of, if there is one."""
-    if isinstance(partition, FilePartition) and not partition.start and partition.stop is None:
-        return partition.file
+    if isinstance(partition, FilePartition) and partition.has_stored_version:
+        return None if partition.start or partition.stop is not None else partition.file
     return None
 
 

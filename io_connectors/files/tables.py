@@ -27,6 +27,8 @@ from shardmill.units import count_of
 class TablePartition(FilePartition):
     """The version of its file covers the schema and the deleted rows."""
 
+    has_stored_version = False
+
     schema: pa.Schema = field(default=None, compare=False)
     details: Any = field(default=None, compare=False)
     """What the format needs in order to read it. None is for a table with no files."""

@@ -6,7 +6,7 @@ import itertools
 import json
 import threading
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
@@ -25,7 +25,7 @@ from shardmill.io_connectors.files.archives import (
     check_member_size,
 )
 from shardmill.io_connectors.files.compression import compression_of, open_decompressed
-from shardmill.io_connectors.files.source import FilePartition, sample_files
+from shardmill.io_connectors.files.source import FilePartition, sample_files, whole_file
 from shardmill.io_connectors.source import Reading, Request, Survey
 from shardmill.limits import BATCH_BYTES, TASKS_WANTED
 from shardmill.storage import FileInfo, is_marker, is_side_file, is_url, shown
@@ -55,10 +55,14 @@ class _Sample:
 class _Range(FilePartition):
     """A part of a remote archive."""
 
-    follows: bool = False
-    """It stays in the task of the part before, whose worker has the index."""
+    is_with_its_file: bool = False
+    """All parts of the file are in one task, whose worker makes the index."""
     index: bytes = b""
     """Otherwise its own share of that, from the launcher."""
+
+    @property
+    def follows(self) -> bool:
+        return self.is_with_its_file and bool(self.start)
 
     @classmethod
     def of(cls, part: FilePartition, **more: Any) -> "_Range":
@@ -81,8 +85,8 @@ class Archive(ColumnSource):
     other, as `tar --sort=name` puts them.
 
     Finding the members of a plain tar takes reading it once more. In a bucket, one worker gets all
-    of a tar, unless that is over a 32nd of the source. The launcher then finds its members, and
-    each worker fetches only its own range.
+    of a tar, unless that is over a 32nd of the source. On a runner the launcher then reads it to
+    find the members, and each worker fetches only its own range.
     """
 
     name: ClassVar[str] = "archive"
@@ -105,21 +109,29 @@ class Archive(ColumnSource):
         """Finding a tar's members takes reading it, which only one machine should have to do.
 
         So one worker gets all of a remote archive, unless it is so much of the data that the job
-        would wait for that one. The launcher then finds the members, and each worker reads a range.
+        would wait for that one.
         """
         share = sum(each.size for each in partitions) / TASKS_WANTED
+        return [
+            _Range.of(each, is_with_its_file=each.file.size <= share)
+            if is_url(each.file.path) and not whole_file(each)
+            else each
+            for each in partitions
+        ]
 
-        def divided(parts: list[FilePartition]) -> Sequence[FilePartition]:
-            if len(parts) == 1 or not is_url(parts[0].file.path):
+    def for_other_processes(self, partitions: Sequence[FilePartition]) -> list[FilePartition]:
+        """Gives each range of an archive that several workers share the members that lie in it."""
+
+        def indexed(parts: list[FilePartition]) -> Sequence[FilePartition]:
+            if not isinstance(parts[0], _Range) or parts[0].is_with_its_file:
                 return parts
-            if parts[0].file.size <= share:
-                return [_Range.of(each, follows=bool(each.start)) for each in parts]
             groups = _read_index(parts[0].file)
             return [_Range.of(each, index=_packed(_share_of(groups, each))) for each in parts]
 
+        if not any(isinstance(each, _Range) for each in partitions):
+            return list(partitions)
         files = (list(own) for _, own in itertools.groupby(partitions, lambda each: each.file))
-        is_remote = any(is_url(each.file.path) for each in partitions if each.start)
-        return [each for own in (map_ahead if is_remote else map)(divided, files) for each in own]
+        return [each for own in map_ahead(indexed, files) for each in own]
 
     @property
     def divides(self) -> bool:
@@ -149,10 +161,14 @@ class Archive(ColumnSource):
         used, seen = set(reading.schema.names), set[str]()
         prefix = self.part_of_file or ""
         with _open(file) as (archive, seekable):
+            read, groups = archive.read, _adjacent(archive, file)
             if seekable:
                 first, own, extensions = _own_share(partition)
-            groups = enumerate(own, first + 1) if seekable else _adjacent(archive, file)
-            samples = (_load(archive, *group, used, file, prefix) for group in groups)
+                groups = enumerate(own, first + 1)
+            if seekable and is_url(file.path):
+                entries = (e for group in own for e in group if e[0].startswith(prefix))
+                read = _InFileOrder(archive, [each for _, end, each in entries if end in used]).read
+            samples = (_load(read, *group, used, file, prefix) for group in groups)
             for batch in _batches(samples, len(used)):
                 seen.update(*(sample.extensions for sample in batch))
                 types = _types(sorted(seen), request)
@@ -242,8 +258,35 @@ def _adjacent(
         yield len(finished), group
 
 
+class _InFileOrder:
+    """Reads members some megabytes ahead, since each jump in a remote archive costs a request."""
+
+    def __init__(self, archive: TarReader | ZipReader, members: list[Member]) -> None:
+        self._archive = archive
+        self._coming = iter(members)
+        self._held: dict[Member, bytes | None] = {}
+
+    def read(self, member: Member) -> bytes:
+        if member not in self._held:
+            run, size = [], 0
+            for each in itertools.dropwhile(member.__ne__, self._coming):
+                run.append(each)
+                if (size := size + each.size) >= BATCH_BYTES:
+                    break
+            self._held = {e: self._tried(e) for e in sorted(run, key=lambda each: each.offset)}
+        data = self._held.pop(member, None)
+        return self._archive.read(member) if data is None else data
+
+    def _tried(self, member: Member) -> bytes | None:
+        """A fault, or a size beyond the limit, shows when the member's turn comes."""
+        with contextlib.suppress(BadMember):
+            if not member.problem and member.size <= BATCH_BYTES:
+                return self._archive.read(member)
+        return None
+
+
 def _load(
-    archive: TarReader | ZipReader,
+    read: Callable[[Member], bytes],
     number: int,
     group: Iterable[Entry],
     used: set[str],
@@ -265,7 +308,7 @@ def _load(
         try:
             if problem := "is in the archive twice" if repeated else member.problem:
                 raise BadMember(problem)
-            sample.contents[extension] = archive.read(member)
+            sample.contents[extension] = read(member)
         except BadMember as error:
             sample.fault = Fault(f"{quote(member.name)} {error}", extension)
     return sample

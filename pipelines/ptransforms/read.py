@@ -93,7 +93,10 @@ class Read(beam.PTransform):
         ):
             raise UsageError("the source has too few rows yet to tell its types. Give Read types.")
         self._gather = gather
-        divided = [each.divide(own, request) for each, own in zip(parsed, partitions, strict=True)]
+        divided = [
+            each.for_other_processes(each.divide(own, request))
+            for each, own in zip(parsed, partitions, strict=True)
+        ]
         self._tasks = make_tasks(divided, _LARGEST_TASK)
         self._rejects = rejects
 

@@ -1,5 +1,7 @@
 """Builds from and into buckets, and loads from them. A build on a disk says what is right."""
 
+import contextlib
+import fcntl
 import gzip
 import io
 import json
@@ -249,6 +251,19 @@ def test_loaders_that_share_a_cache_fetch_no_byte_twice(gcs, tmp_path, how):
     spans = [re.findall(r"\d+", str(each.headers["range"])) for each in reads_of(gcs)]
     (key,) = gcs.keys("out/train")
     assert sum(int(last) + 1 - int(first) for first, last in spans) <= len(gcs.get(key))
+
+
+def test_a_claim_that_nobody_gives_up_only_delays_a_read(gcs, tmp_path, monkeypatch):
+    shardmill.build(recipe(gcs, ROWS[:5]))
+    monkeypatch.setattr(page_caches, "_PATIENCE_SECONDS", 0.2)
+    cache = tmp_path / "cache"
+    rows_of(f"{gcs.url}/out", cache_dir=cache)
+    with contextlib.ExitStack() as held:
+        for file in list(cache.iterdir()):
+            file.unlink()
+            fcntl.flock(held.enter_context(file.with_suffix(".0.lock").open("ab")), fcntl.LOCK_EX)
+        assert rows_of(f"{gcs.url}/out", cache_dir=cache) == ROWS[:5]
+    assert not list(cache.glob("*.lock"))
 
 
 def test_a_full_disk_or_a_repaired_object_only_costs_requests(gcs, tmp_path, monkeypatch):

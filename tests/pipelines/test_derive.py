@@ -277,3 +277,8 @@ def test_dedup_goes_before_or_after_explode():
     assert column("n") == [1, 1]
     build(text, "a.jsonl", overwrite=True, rows=[*steps, "dedup"])
     assert column("n") == [1]
+
+
+def test_an_expression_that_yaml_has_cut_at_a_comma_gets_that_advice(folder, cli):
+    (folder / "r.yaml").write_text("sources: [csv: {path: a}]\nrows: [derive: {b: nullif(a, 0)}]")
+    assert "YAML ends a value at a comma" in cli("check", "r.yaml").err

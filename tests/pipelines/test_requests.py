@@ -4,6 +4,7 @@ import collections
 import functools
 import io
 import json
+import os
 import re
 import statistics
 import threading
@@ -150,13 +151,39 @@ def test_a_remote_tar_is_searched_for_its_members_once(s3, monkeypatch, tars):
         save_tar(Path("one.tar"), members)
         s3.put(f"in/{number}.tar", Path("one.tar").read_bytes())
     source = {"archive": {"path": f"{s3.url}/in", "partition_size": 3000}}
-    assert shardmill.build({"sources": [source], "output": {"path": "out"}}).shards > 1
+    recipe, flags = {"sources": [source], "output": {"path": "out"}}, ["--runner=DirectRunner"]
+    assert shardmill.build(recipe, beam_args=flags).shards > 1
     assert list(searched.values()) == [1] * tars
     assert shardmill.open("out").to_arrow().to_pylist() == [
         {"__key__": key, **{end: f"{end} {key}".encode() * 99 for end in "ab"}}
         for own in keys
         for key in own
     ]
+    save_tar(Path("one.tar"), {"new.a": b"a", "new.b": b"b"})
+    s3.put("in/new.tar", Path("one.tar").read_bytes())
+    assert shardmill.build(recipe, beam_args=flags).rows_scanned == 1
+    assert set(searched.values()) == {1}
+
+
+def test_members_that_lie_apart_in_a_remote_tar_cost_no_request_each(s3):
+    members = {f"{n}.{end}": os.urandom(5000) for end in "ab" for n in range(200)}
+    save_tar(Path("one.tar"), members)
+    source = {"archive": {"path": s3.put("one.tar", Path("one.tar").read_bytes())}}
+    shardmill.build({"sources": [source], "output": {"path": "out"}})
+    assert len(reads_of(s3, "one.tar")) < 40
+    rows = shardmill.open("out").to_arrow().to_pylist()
+    assert {f"{row['__key__']}.{end}": row[end] for row in rows for end in "ab"} == members
+
+
+def test_kept_ids_are_not_given_up_because_a_request_has_failed(s3):
+    source = {"text": {"path": s3.put("a.txt", "b\na\n")}}
+    recipe = {"sources": [source], "output": {"path": f"{s3.url}/out"}}
+    shardmill.build(recipe | {"features": {"text": {"ops": [{"vocabulary": {"keep_ids": True}}]}}})
+    before = s3.get("out/manifest.json")
+    s3.proxy.fault = lambda request: 403 if "transforms/" in request.path else None
+    with pytest.raises(shardmill.StorageError, match="denied"):
+        shardmill.build(recipe)
+    assert s3.get("out/manifest.json") == before
 
 
 def test_plan_spreads_the_work_over_no_more_workers_than_there_are_tasks(s3, cli, monkeypatch):

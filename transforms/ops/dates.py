@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.arrow.arrays import Ints
+from shardmill.arrow.types import is_number
 from shardmill.frameworks import Tensor, tf
 from shardmill.transforms.op import Given, GraphOp, ValueType
 from shardmill.transforms.tensorflow.columns import Column
@@ -47,6 +48,8 @@ class DatePart(GraphOp):
             is_a(element) for is_a in (pa.types.is_timestamp, pa.types.is_date, pa.types.is_null)
         ):
             advice = "Declare the column as date or timestamp under columns."
+            if is_number(element):
+                advice = "For a time since 1970, derive a timestamp with to_timestamp or epoch_ms."
             raise self.refusal("dates or timestamps", given, advice)
         return given.type.holding(pa.int64(), _IDS.get(self.part))
 

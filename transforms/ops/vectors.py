@@ -35,7 +35,11 @@ class EncodingOp(GraphOp):
         """The ids, with -1 for those that set no position."""
         ids, width = column.values, self.width(context.given)
         outside = (ids < 0) | (ids >= width)
-        context.refuse(column, outside & ~column.nulls(), f"gives an id outside 0 to {width - 1}")
+        # An op that gives ids has refused such a row itself, and with a better reason.
+        if self.refuses:
+            context.refuse(
+                column, outside & ~column.nulls(), f"gives an id outside 0 to {width - 1}"
+            )
         return tf.where(outside, np.int64(-1), ids)
 
     def counts_by_row(self, column: Column, context: Context) -> Tensor:

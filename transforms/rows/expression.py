@@ -91,9 +91,14 @@ def _selecting(sql: str) -> str:
 def _statements(sql: str) -> list[Any]:
     (text,) = _cursor().execute("select json_serialize_sql(?)", [_selecting(sql)]).fetchall()[0]
     if (parsed := json.loads(text))["error"]:
+        advice = (
+            "Within braces, YAML ends a value at a comma, so put the whole expression in quotes"
+            if sql.count("(") > sql.count(")")
+            else "Text goes in single quotes, and a name with a space, or a keyword such as at, "
+            "in double quotes"
+        )
         raise ValueError(
-            f"{quote(sql)} is no expression: {printable(parsed['error_message'])}. Text goes in "
-            "single quotes, and a name with a space, or a keyword such as at, in double quotes"
+            f"{quote(sql)} is no expression: {printable(parsed['error_message'])}. {advice}"
         )
     return [each["node"] for each in parsed["statements"]]
 

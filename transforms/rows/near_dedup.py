@@ -38,9 +38,10 @@ class NearDedup(TextStep, Deduplication):
     pages of one template. Each candidate's similarity is then computed from the whole sets, so no
     row is dropped on an estimate.
 
-    In a chain of revisions, a row is like a dropped one, which is like another. Such a row stays
-    once it may be more than 0.2 below the threshold from every kept row, or twice as far from 1 as
-    the threshold is. So by default each dropped row has a kept one at 0.6 or more.
+    In a chain of revisions, each row is like the one before, and the last may have little in common
+    with the first. So a row is dropped only while it is sure to be near a row that was kept. That
+    similarity must be at least `threshold` - 0.2 and at least 2 × `threshold` - 1, which is 0.6 by
+    default.
 
     Words are compared without case, punctuation and Unicode's normal form. Each emoji is a word,
     and so is each character of Chinese, Japanese, Thai, Lao, Khmer and Burmese.

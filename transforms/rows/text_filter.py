@@ -20,7 +20,9 @@ _SAID = ("content", "value")
 
 class TextStep(RowStep):
     column: str = "text"
-    """Has texts. Except for `c4`, it may also have lists of texts or of messages."""
+    """The column of texts. It may also have lists of texts or of messages, except where `quality`
+    has `rules: c4`.
+    """
 
     def columns(self) -> tuple[str, ...]:
         return (self.column,)

@@ -166,7 +166,8 @@ class InferenceRules:
             return [moment for moment in formats if _can_give(moment, kind)]
         raise RecipeError(
             f"column {quote(name)} is declared as {type_name(kind)}, and a CSV field holds one "
-            "value. Declare it as string, or gather several columns with from: [a, b]."
+            "value. Leave it as text and split it with the op regex_split, or gather several "
+            "columns with from: [a, b]."
         )
 
 

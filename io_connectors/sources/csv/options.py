@@ -104,8 +104,8 @@ class CsvOptions(LineSource):
     """The separator of thousands, or `none`. By default it is detected for each column."""
 
     date_format: Annotated[OneOrMore, AfterValidator(_date_formats)] | None = None
-    """One or more `strptime` formats. Dates that start with the year are read in any case. By
-    default it is detected for each column, and each file must show its order of day and month.
+    """One or more `strptime` formats. Dates that start with the year need none. By default it is
+    detected for each column, and each file must show its order of day and month.
     """
 
     rows_per_file: PositiveCount | None = None

@@ -99,6 +99,7 @@ class DatasetFolder:
     def manifest(self) -> Manifest:
         if not self.has_manifest():
             found = "it has no manifest.json" if storage.is_folder(self.root) else "no such folder"
+            found = "it is a file" if storage.is_file(self.root) else found
             raise DatasetError(
                 f"{self}: no dataset here ({found}). Give the output.path of a recipe, after "
                 "`shardmill build` has finished."

@@ -8,6 +8,7 @@ import re
 import threading
 import time
 from collections.abc import Iterator
+from typing import BinaryIO
 
 import pyarrow as pa
 
@@ -22,6 +23,7 @@ _OWN_NAME = re.compile(r"[0-9a-f]{32}\.(pages?|\d+\.lock)")
 # A process looks at the whole folder only after it has added this share of the limit.
 _SHARE_BETWEEN_TRIMS = 0.05
 _BLOCK_BYTES = 4096
+_POLL_SECONDS, _PATIENCE_SECONDS = 0.005, 20
 
 
 def page_count(size: int) -> int:
@@ -166,19 +168,23 @@ class DiskPages(Pages):
     def claim(self, group: int) -> Iterator[None]:
         """It also holds for other processes, such as the ranks of one host."""
         path = os.path.join(self._cache.root, f"{self._key}.{group}.lock")
+        deadline = time.monotonic() + _PATIENCE_SECONDS
         while True:
             with open(path, "ab") as file:
-                fcntl.flock(file, fcntl.LOCK_EX)
-                # Each holder removes the file, and a newcomer may have locked the next one.
-                if not os.fstat(file.fileno()).st_nlink:
-                    continue
                 try:
-                    yield
+                    # Each holder removes the file, and a newcomer may have locked the next one.
+                    is_own = _try_lock(file) and os.fstat(file.fileno()).st_nlink
+                    # The holder may be stopped, or have died and left the lock to its children.
+                    if is_own or time.monotonic() > deadline:
+                        try:
+                            yield
+                        finally:
+                            _remove(path)
+                        return
                 finally:
-                    _remove(path)
                     # Closing would not do, if a child has been forked meanwhile.
                     fcntl.flock(file, fcntl.LOCK_UN)
-                return
+            time.sleep(_POLL_SECONDS)
 
     def read(self, starts: list[int], offsets: list[int]) -> pa.Buffer:
         return read_at(self._handle, starts, offsets)
@@ -191,6 +197,14 @@ class DiskPages(Pages):
         # of a file may set another.
         with contextlib.suppress(PermissionError):
             os.utime(self._handle, ns=(time.time_ns(),) * 2)
+
+
+def _try_lock(file: BinaryIO) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def _remove(path: str) -> None:

@@ -43,8 +43,9 @@ def _of_splits(report: DatasetReport) -> Iterator[Finding]:
         if split.shared:
             text = (
                 f"{split.shared:,} of {split.sampled:,} rows of {name} are also in {main}, so its "
-                "scores will flatter. Add dedup under rows, or split by the content. Both see "
-                "the source's values, so they miss rows that only the ops made equal."
+                "scores will flatter. Add dedup under rows, with by set to the columns that the "
+                "features come from, or split by those. If only an op such as lowercase makes "
+                "the rows equal, derive such a column first."
             )
             basis = f"{_sample_of(split.sampled)} of {name}, and {split.compared:,} of {main}"
             yield Finding("shared_rows", None, text, basis)

@@ -31,14 +31,30 @@ def column_names(columns: Any) -> list[str]:
 def to_column(name: str, values: Any, kind: pa.DataType) -> pa.Array:
     if (found := _as_array(name, values, kind)).type == kind:
         return found
-    column, lost = convert(found, kind)
+    column, lost = convert(_rounded(found, kind), kind)
+    advice = "Mend the value, or declare a wider type under columns and build again."
+    if pa.types.is_temporal(element_type(kind)):
+        advice = "Give it as a Python object, or as text in ISO 8601, such as 2024-01-31."
     for row in np.flatnonzero(lost)[:1].tolist():
         raise DataError(
             f"row {row}: column {quote(name)}: {quote(found[row].as_py())} does not fit "
-            f"{type_name(kind)}, which the transform was fitted on. Mend the value, or declare a "
-            "wider type under columns and build again."
+            f"{type_name(kind)}, which the transform was fitted on. {advice}"
         )
     return column
+
+
+def _rounded(values: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Python computes in float64, and a source of float32 had its values rounded in this way."""
+    if (element_type(values.type), element_type(kind)) != (pa.float64(), pa.float32()):
+        return values
+    flat = values
+    while flat.type != pa.float64():
+        flat = flat.flatten()
+    numbers = flat.to_numpy(zero_copy_only=False)
+    with contextlib.suppress(pa.ArrowException):
+        if (abs(numbers[np.isfinite(numbers)]) <= np.finfo(np.float32).max).all():
+            return values.cast(kind, safe=False)
+    return values
 
 
 def _as_array(name: str, values: Any, kind: pa.DataType) -> pa.Array:

@@ -89,6 +89,10 @@ def export(
         spelt = "; ".join(f"{name} = {sql}" for name, sql in derived.items())
         problem = "row steps cannot run in a graph, so the export takes these as inputs"
         warnings.warn(f"{problem}, and its caller must compute them: {spelt}", stacklevel=3)
+    ops = (step.op for chain in chains for step in chain.steps)
+    if needing := [op.name for op in ops if getattr(op, "needs_tensorflow_text", False)]:
+        advice = "install tensorflow-text and import it before it loads this model"
+        warnings.warn(f"because of {needing[0]}, a server must {advice}.", stacklevel=3)
     return pa.schema(kinds)
 
 

@@ -34,6 +34,7 @@ from shardmill.transforms.ops.chat import json_columns, takes_conversations
 from shardmill.transforms.ops.clip import Clip
 from shardmill.transforms.ops.missing import FillMissing
 from shardmill.transforms.ops.python import Python
+from shardmill.transforms.ops.vectors import HotOp
 from shardmill.transforms.stack import Stack
 from shardmill.transforms.transform import FittedTransform, refuse_user_code
 
@@ -76,8 +77,11 @@ class Transform:
     takes the place of the copy's.
 
     It takes the results of `window`, `group`, a join with `many` and a join that was too large to
-    broadcast as inputs. After `explode` it takes single items, and any derived column that needs
-    the whole list beside them.
+    broadcast as inputs. After `explode` a request has one item in place of the list, so a column
+    that was derived from the whole list is an input too.
+
+    A float64 is rounded for an input of float32. A source's options, such as `date_format`, do not
+    apply to a request, so give dates as objects or in ISO 8601.
     """
 
     def __init__(
@@ -201,8 +205,8 @@ class Transform:
         Args:
           columns: A dict of lists or arrays, an Arrow table or a data frame. None is null. A joined
             column among them takes the place of the stored copy's.
-          features: The features to make. By default all, except for labels and columns that are
-            kept as they are whose inputs were not given.
+          features: The features to make. By default all. Those with the op `label`, and columns
+            that are kept as they are, come only if their inputs are given.
           masks: As for the loader's `batch`, and so are `pad_values` and `widths`.
           add_generation_prompt: Ends each conversation with the header of the assistant's turn.
         """
@@ -241,9 +245,16 @@ class Transform:
         return {name: kinds_of(schema) for name, schema in schemas.items()}
 
     def num_ids(self, feature: str) -> int:
-        """How many ids a feature has, counting from 0: the size for an embedding or a softmax."""
+        """How many ids a feature has, counting from 0: the size for an embedding or a softmax.
+
+        After `one_hot` or `multi_hot` it is the width of the vector.
+        """
         (name,) = self._known([feature])
-        if (ids := self._fitted.types(name)[-1].type.ids) is None:
+        types, steps = self._fitted.types(name), self._fitted.chains[name].steps
+        ids = types[-1].type.ids
+        if steps and isinstance(last := steps[-1].op, HotOp):
+            ids = last.width(types[-2])
+        if ids is None:
             raise UsageError(f"the feature {quote(name)} does not give ids.")
         return ids
 
@@ -281,7 +292,8 @@ class Transform:
         Args:
           feature: The one whose ops to undo.
           values: Numbers in any shape, with the rows first.
-          columns: For a feature that is scaled `by` a key, that column, with a value for each row.
+          columns: For a feature that is scaled `by` a key, a dict with that column, as in
+            `{"shop": shops}`.
         """
         (name,) = self._known([feature])
         try:
@@ -329,7 +341,7 @@ class Transform:
           path: A folder that is empty or does not exist yet.
           model: A Keras 3 model to join to it. The SavedModel then gives that model's outputs.
           features: The features to make. By default those that the model's inputs are named after,
-            or else all but the labels and the columns that are kept as they are.
+            or else all but those with the op `label` and the columns that are kept.
           masks: As for the loader's `batch`, and so are `pad_values` and `widths`. By default a
             model gets the masks that its inputs are named after, and the widths that they have.
         """
@@ -408,7 +420,7 @@ class Transform:
 
 
 def _keys_for(values: Array, columns: Any, name: str, kind: pa.DataType) -> pa.Array:
-    if columns is None or name not in column_names(columns):
+    if columns is None or isinstance(columns, list | tuple) or name not in column_names(columns):
         raise UsageError(
             f"each value of {quote(name)} has a scale of its own. Give them, one for each row: "
             f"inverse(feature, values, {{{quote(name)}: [...]}})."

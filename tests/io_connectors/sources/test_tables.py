@@ -241,13 +241,16 @@ def test_iceberg_by_its_catalog_with_deleted_positions_and_a_renamed_column(fold
     assert built() == [{"n": n} for n in (0, 2, 3, 5)]
 
 
-def test_a_table_is_read_from_a_bucket(table, s3):
+def test_a_table_is_read_from_a_bucket(table, bucket, request):
+    if table.name == "delta" and bucket.url.startswith("gs"):
+        # deltalake has a client of its own, which does not go to the emulator.
+        bucket = request.getfixturevalue("s3")
     table.append(rows(list(range(6))))
     table.delete("n = 4")
     for file in filter(Path.is_file, Path(table.path).rglob("*")):
-        s3.put(f"orders/{file.relative_to(table.path)}", file.read_bytes())
+        bucket.put(f"orders/{file.relative_to(table.path)}", file.read_bytes())
     shutil.rmtree(table.path)
-    sources = [{table.name: {"path": f"{s3.url}/orders"}}]
+    sources = [{table.name: {"path": f"{bucket.url}/orders"}}]
     shardmill.build({"sources": sources, "features": {"n": {}}, "output": {"path": "out"}})
     assert sorted(row["n"] for row in shardmill.open("out")) == [0, 1, 2, 3, 5]
 

@@ -45,7 +45,7 @@ def build(
       variant: Writes this variant out in full, as a dataset of its own, with the recipe's cache.
       output: Where to write that variant. By default the recipe's path, then `-` and its name.
       overrides: Values to set in the recipe, by dotted key, such as `{"bad_rows.max": 10}`.
-      overwrite: Replaces an output that is damaged, or whose data these sources do not have.
+      overwrite: Replaces an output that is damaged, or that could not be built again.
       workers: How many threads read and write locally. By default one for each core.
       beam_args: Beam's own flags, such as `["--direct_running_mode=multi_processing"]`.
       stop: Ends a local stream, from another thread.

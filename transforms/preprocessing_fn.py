@@ -33,6 +33,8 @@ class PreprocessingFn(Options):
 
     `check` imports TensorFlow for such a recipe, `preview` leaves these outputs out, and `plan`
     refuses it.
+
+    Its analyzers run through tf.Transform's `AnalyzeDataset`, on the train split.
     """
 
     function: user_code.Reference

@@ -9,6 +9,7 @@ functions in `KINDS`.
 import argparse
 import ast
 import dataclasses
+import functools
 import inspect
 import json
 import pkgutil
@@ -16,13 +17,15 @@ import re
 import textwrap
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from shardmill.cli.arguments import make_parser
 from shardmill.io_connectors.files.source import FileSource
 from shardmill.io_connectors.format import SINKS
 from shardmill.io_connectors.messages.source import MessageSource
+from shardmill.io_connectors.output import Output
 from shardmill.io_connectors.source import SOURCES, Source
+from shardmill.io_connectors.sources.watch.source import Watch
 from shardmill.recipe.json_schema import attribute_docs, describe_class, describe_option, options_of
 from shardmill.transforms.op import OPS, GraphOp
 from shardmill.transforms.rows.steps import ROW_STEPS
@@ -78,13 +81,14 @@ def _default(field: Any) -> str:
 
 def _options(model: Any, inherited: Any = None, heading: str = "Option") -> str:
     """It leaves out the options that mean what they do in the class `inherited`."""
-    schemas, rows = options_of(model, "format" if model.__name__ == "Output" else "")[0], []
+    # These hold a plugin, and a recipe gives its name.
+    schemas, rows = options_of(model, "format" * (model in (Output, Watch)))[0], []
     for name, field in model.model_fields.items():
         key, meaning = field.alias or name, describe_option(model, name)
         if not (field.exclude or (inherited and meaning == describe_option(inherited, name))):
             takes = " or ".join(_takes(schemas.get(key, {"type": "string"})))
             # A column each for these would leave the meaning no room on a phone.
-            rows.append([f"`{key}`", f"{meaning} *({takes}{_default(field)})*"])
+            rows.append([f"`{key}`", f"{meaning} *({takes}{_default(field) * (key in schemas)})*"])
     return _table([heading, "Meaning"], rows)
 
 
@@ -116,10 +120,14 @@ def op(name: str) -> Iterator[str]:
     yield f"### {name}"
     yield describe_class(model)
     if not issubclass(model, GraphOp):
-        yield f"It cannot be exported. {model.in_graph_alternative}"
+        yield f"It cannot be exported. {_with_code(model.in_graph_alternative)}"
     elif model.needs_tensorflow_text:
         yield "Whoever loads an export with it must `import tensorflow_text` first."
     yield _options(model)
+
+
+def _with_code(message: str) -> str:
+    return re.sub(r"from: \S+[^.]|\bfrom(?=,)|\w+_\w+|vocab\.txt", r"`\g<0>`", message)
 
 
 def step(name: str) -> Iterator[str]:
@@ -151,7 +159,7 @@ def python(name: str) -> Iterator[str]:
     function = vars(found).get("__init__") if inspect.isclass(found) else found
     is_made_by_users = not inspect.isclass(found) or shown.endswith(_CONSTRUCTED)
     if is_made_by_users and inspect.isfunction(function := getattr(function, "__func__", function)):
-        yield _signature(shown.replace(".__call__", ""), function)
+        yield _signature(shown.replace("Transform.__call__", "transform"), function)
     text, _, arguments = (inspect.getdoc(found) or "").partition("\nArgs:\n")
     yield "\n\n".join(" ".join(part.split()) for part in text.strip().split("\n\n"))
     pairs = re.findall(r"^  (\S+): (.*(?:\n    .*)*)", arguments, re.MULTILINE)
@@ -162,16 +170,32 @@ def python(name: str) -> Iterator[str]:
 
 
 def _signature(name: str, function: Callable[..., Any]) -> str:
-    """From the source text, since the evaluated annotations spell their aliases out."""
+    """From the source text, since some annotations are imported only for the type checker."""
     (tree,) = ast.parse(textwrap.dedent(inspect.getsource(function))).body
     assert isinstance(tree, ast.FunctionDef)
     tree.args.args = [each for each in tree.args.args if each.arg not in ("self", "cls")]
+    for each in (*tree.args.args, *tree.args.kwonlyargs):
+        each.annotation = each.annotation and _spelt_out(each.annotation, function)
+    tree.returns = tree.returns and _spelt_out(tree.returns, function)
     result = f" -> {ast.unparse(tree.returns)}".replace("'", "").removesuffix(" -> None")
     arguments = re.sub(r"(?<=[\w\]'])=", " = ", ast.unparse(tree.args)).replace("'", '"')
     if len(name + arguments + result) > _WIDTH:
         each = re.split(r", (?=\*|\w+:)", arguments)
         arguments = "".join(f"\n    {one}," for one in each) + "\n"
     return f"```py\n{name}({arguments}){result}\n```"
+
+
+def _spelt_out(annotation: ast.expr, function: Any) -> ast.expr:
+    """Replaces the package's own aliases, which a user cannot look up."""
+
+    def spelt(name: re.Match[str]) -> str:
+        first, *rest = name[0].split(".")
+        found = functools.reduce(getattr, rest, function.__globals__.get(first))
+        if name[0] in ("Array", "Batch"):
+            return "ndarray" if name[0] == "Array" else "dict[str, ndarray]"
+        return re.sub(r"\b[a-z_.]+\.(?=\w)", "", str(found)) if get_args(found) else name[0]
+
+    return ast.Name(re.sub(r"\b(check\.)?[A-Z]\w+", spelt, ast.unparse(annotation)))
 
 
 def members(name: str) -> Iterator[str]:

@@ -50,7 +50,10 @@ class _Details(NamedTuple):
 
 
 class Delta(TableSource):
-    """A Delta Lake table at one version, with its partition columns."""
+    """A Delta Lake table at one version, with its partition columns.
+
+    Its `path` is the table's folder.
+    """
 
     name: ClassVar[str] = "delta"
     incidental: ClassVar[tuple[str, ...]] = ("version",)

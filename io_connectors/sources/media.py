@@ -43,7 +43,7 @@ class MediaPartition(FilePartition):
 
 class MediaSource(FileSource):
     split_folders: StrictBool = True
-    """Whether folders such as `train` and `test` name splits. Without it they may be classes."""
+    """Whether folders such as `train` and `test` name splits. If false, they may be classes."""
 
     has_a_row_a_partition: ClassVar[bool] = True
     column: ClassVar[str]

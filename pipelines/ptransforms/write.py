@@ -35,6 +35,8 @@ class Write(beam.PTransform):
     It takes one collection, which becomes the split `train`, or a dict of them by split. A retried
     bundle duplicates no row. The order of the rows is the runner's.
 
+    It gives the path after each commit.
+
     Args:
       path: The dataset's folder.
       transform: The output of `Fit`, to store with the rows for `shardmill.load_transform`.

@@ -198,6 +198,8 @@ class Label(CategoryOp):
     """Fits the classes, and gives their ids from 0 in sorted order.
 
     A null or an unseen class makes a bad row.
+
+    It takes the same types as `vocabulary`.
     """
 
     name = "label"

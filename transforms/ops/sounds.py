@@ -42,6 +42,8 @@ class LogMel(MediaOp):
     """Turns samples into frames, each with the natural logarithm of the power in mel bands.
 
     There is a frame for each whole `hop`, and silence follows the sound.
+
+    Frames are centred. `like` goes only with `bins`, `seconds` and `rate`.
     """
 
     name = "log_mel"
@@ -63,9 +65,9 @@ class LogMel(MediaOp):
     fft: Samples | None = None
     """The length of the Fourier transform. By default that of the window."""
     low: Annotated[float, Field(ge=0)] = 0
-    """In hertz."""
+    """The lowest frequency, in hertz."""
     high: Annotated[float, Field(gt=0)] | None = None
-    """In hertz. By default half the rate."""
+    """The highest frequency, in hertz. By default half the rate."""
     scale: spectra.Scale = "slaney"
     """Slaney's filters have equal areas, as librosa's do, and HTK's have equal heights."""
     floor: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 1e-10

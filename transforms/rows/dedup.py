@@ -31,7 +31,7 @@ class Dedup(KeyedStep, Deduplication):
     name = "dedup"
 
     by: OneOrMore | None = None
-    """By default all columns that the rows have here."""
+    """The columns to compare. By default all that the rows have at this step."""
 
     def columns(self) -> tuple[str, ...] | None:
         return self.by

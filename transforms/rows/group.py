@@ -45,7 +45,7 @@ class Group(KeyedStep):
     order_by: str | None = None
     """The order in which aggregates see the rows, nulls last. Ties stay in the sources' order."""
     columns_: AggregateColumns = Field(alias="columns")
-    """By name, an expression with aggregates, such as `list(item)`."""
+    """By name, an expression with any of DuckDB's aggregates, such as `list(item)`."""
 
     @model_validator(mode="after")
     def _has_one_value_for_a_key(self) -> Self:

@@ -57,7 +57,7 @@ class Language(TextFilter):
     name = "language"
 
     keep: Annotated[OneOrMore, AfterValidator(_known_codes)]
-    """ISO 639-1 codes. `unknown` keeps texts that show no language, such as numbers alone."""
+    """ISO 639-1 codes. `unknown` keeps texts that show no language, such as nulls and numbers."""
     min_share: Annotated[float, Field(gt=0, le=1)] = 0.5
     """How much of a text's letters must be in those languages."""
 

@@ -31,7 +31,8 @@ _LONGEST_DETOUR = 0.2
 class NearDedup(TextStep, Deduplication):
     """Keeps the first of the rows whose texts are similar. It costs one more pass.
 
-    Where sources name splits, a held-out row wins over a `train` row. A null is like no text.
+    Where sources name splits, a held-out row wins over a `train` row. Rows whose text is null all
+    stay.
 
     MinHash with 128 permutations finds the candidates, and misses about 1% of pairs at the
     threshold. It misses more among thousands of rows that are all nearly that similar, such as
@@ -39,9 +40,9 @@ class NearDedup(TextStep, Deduplication):
     row is dropped on an estimate.
 
     In a chain of revisions, each row is like the one before, and the last may have little in common
-    with the first. So a row is dropped only while it is sure to be near a row that was kept. That
-    similarity must be at least `threshold` - 0.2 and at least 2 × `threshold` - 1, which is 0.6 by
-    default.
+    with the first. So a row is dropped only while it is sure to be near a row that was kept. Its
+    similarity to that row must be at least `threshold` - 0.2 and at least 2 × `threshold` - 1,
+    which is 0.6 by default.
 
     Words are compared without case, punctuation and Unicode's normal form. Each emoji is a word,
     and so is each character of Chinese, Japanese, Thai, Lao, Khmer and Burmese.

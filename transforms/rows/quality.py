@@ -42,6 +42,9 @@ class Quality(TextFilter):
     Blank lines and white space count in no share. For another language give its `stop_words`, and
     do not use the rules on text without spaces. C4's removal of repeated spans of three sentences
     is not done, and serving does not remove lines.
+
+    A row is counted under the name of the option that it breaks. `c4` takes only plain texts, and
+    no lists.
     """
 
     name = "quality"

@@ -183,7 +183,7 @@ class Filter(RowStep):
     """The greatest length."""
 
     matches: Pattern | None = None
-    """A regular expression, which may match anywhere in the text."""
+    """A regular expression in RE2's syntax, which may match anywhere in the text."""
     not_matches: Pattern | None = None
     """A regular expression that must match nowhere."""
 

@@ -20,9 +20,7 @@ _SAID = ("content", "value")
 
 class TextStep(RowStep):
     column: str = "text"
-    """The column of texts. It may also have lists of texts or of messages, except where `quality`
-    has `rules: c4`.
-    """
+    """The column of texts. It may also have lists of texts or of messages."""
 
     def columns(self) -> tuple[str, ...]:
         return (self.column,)

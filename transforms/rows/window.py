@@ -66,7 +66,7 @@ class Window(KeyedStep):
     see each other. By default rows count in the order of the sources.
     """
     columns_: AggregateColumns = Field(alias="columns")
-    """By name, an expression with aggregates, such as `avg(amount)`. They see the oldest first."""
+    """By name, an expression with any of DuckDB's aggregates, such as `avg(amount)`."""
     rows: PositiveCount | None = None
     """Only the latest so many rows count. Without it, a list may gather 10,000."""
     within: Span | None = None

@@ -391,7 +391,7 @@ def _harmless(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 class Kafka(MessageSource):
-    """Apache Kafka, exactly once. The offsets are committed with the shards."""
+    """Apache Kafka, exactly once."""
 
     name: ClassVar[str] = "kafka"
     requires: ClassVar[tuple[str, ...]] = ("confluent-kafka",)

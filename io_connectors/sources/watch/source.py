@@ -35,7 +35,7 @@ class Watch(UnboundedSource):
     path: Annotated[str, BeforeValidator(paths_as_text), Field(min_length=1)]
     """A folder or a glob, on a disk or in a bucket. The folder need not exist yet."""
     format: InstanceOf[FileSource]
-    """The source that reads such files. By default the one that `path` ends in."""
+    """The name of a source of files, such as `csv`. By default the one that `path` ends in."""
     settle: Seconds = 1
     """For how many seconds a local file must have stayed as it is."""
     patience: Seconds = 30

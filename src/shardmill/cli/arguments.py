@@ -97,7 +97,9 @@ def _add_building(commands: Any) -> None:
             help="local threads; default: one for each core",
         )
         command.add_argument(
-            "--overwrite", action="store_true", help="replace an output that cannot be built again"
+            "--overwrite",
+            action="store_true",
+            help="replace an output that is damaged, or that could not be built again",
         )
         command.set_defaults(beam_args=[])
         if name == "build":
@@ -223,7 +225,7 @@ def _add_copying(commands: Any) -> None:
     reshard.add_argument(
         "--format", metavar="NAME", help="the new format; default: the dataset's own"
     )
-    reshard.add_argument("--compression", metavar="NAME", help="gzip or none, for TFRecords")
+    reshard.add_argument("--compression", metavar="NAME", help="for TFRecords: gzip or none")
     size = reshard.add_mutually_exclusive_group()
     size.add_argument("--shard-size", metavar="SIZE", help="the size of a shard; default: 128MiB")
     size.add_argument("--shards", type=_positive, metavar="N", help="a count for each split")

@@ -75,7 +75,7 @@ class Batches:
 
     @cached_property
     def transform(self) -> Any:
-        """As for a `Dataset`."""
+        """The `Transform` that made these rows."""
         return transform_of(self._reader.node)
 
     def __len__(self) -> int:
@@ -118,7 +118,7 @@ class Batches:
         return Batches(replace(self._reader, allows_uneven=True))
 
     def repeat(self, times: int | None = None) -> "Batches":
-        """So many epochs, or no end of them. No batch has rows of two."""
+        """So many epochs, or no end of them. No batch mixes rows of two epochs."""
         times = check.optional_whole("repeat", "times", times, 0)
         return Batches(self._reader.over(Repeated(self._reader.node, times)))
 
@@ -154,6 +154,8 @@ class Batches:
         does the model keep the documents of a row apart, by their positions.
 
         The model shifts the labels itself. This is tested with Llama in `transformers` 5.
+
+        The labels are `COLUMN_labels` if the rows have those, and otherwise all tokens.
         """
         inputs = LanguageModelInputs.of("for_transformers", self._reader, column)
         return self.map(inputs.for_transformers)

@@ -251,7 +251,7 @@ class Dataset:
     ) -> "Dataset":
         """Decodes a column of image files to `uint8[height, width, channels]`, on all cores.
 
-        It uses up to 16, and one in a `DataLoader`'s worker.
+        It uses up to 16 threads, or one in a `DataLoader`'s worker.
 
         Args:
           column: Has the files' bytes.
@@ -351,7 +351,8 @@ class Dataset:
 
         It adds `segment_ids` (from 1, and 0 for padding) and `positions` (from 0 in each segment).
         The mode "whole" fits whole lists together, choosing among `window` rows at a time, and
-        `too_long` says what becomes of one longer than a row. "cut" joins them all and cuts.
+        `too_long` says whether one that is longer than a row is split into segments, truncated,
+        dropped or an error. The mode "cut" joins them all and cuts.
 
         The `window` is 8,192 rows by default. The lists of a row must be equally long, and an empty
         one leaves no segment. The labels of `chat` come along with their ids, and get -100 at the
@@ -409,7 +410,8 @@ class Dataset:
 
         A batch has `batch_size` rows, or as many as keep rows × width within `max_tokens`; a row
         beyond that budget comes alone. Rows are chosen among `window` at a time. Widths are rounded
-        up to `pad_multiple`. The other options are those of `batch`.
+        up to `pad_multiple`, so that a compiler sees few shapes. The batches come in a random
+        order. The other options are those of `batch`.
 
         The `window` is by default 8,192 rows, or 64 batches if that is more, within 128 MiB.
         """
@@ -443,8 +445,8 @@ def mix(
 ) -> Dataset:
     """Draws each row from one of the datasets, at random by weight.
 
-    When one runs out, the others go on until "all" have, or the mix ends with the "first". To
-    keep the proportions for ever, `repeat` each dataset.
+    When one runs out, the others go on. With `until="first"` the mix ends there. To keep the
+    proportions for ever, `repeat` each dataset.
     """
     members = list(datasets) if isinstance(datasets, list | tuple) else []
     if not members or not all(isinstance(member, Dataset) for member in members):

@@ -143,7 +143,7 @@ class Recipe(Options):
     variants: dict[Annotated[str, Field(min_length=1)], Variant] = Field({})
     """By name, other features or rows that share one scan and one stored copy."""
     output: Output | None = None
-    """Where and in which format to write. Any further keys are options of the format."""
+    """Where and in which format to write. Only `build` and `fit` need it."""
     bad_rows: BadRows = BadRows.model_construct()
     """What to do about rows that cannot be read or transformed."""
 

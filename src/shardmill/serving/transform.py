@@ -82,6 +82,8 @@ class Transform:
 
     A float64 is rounded for an input of float32. A source's options, such as `date_format`, do not
     apply to a request, so give dates as objects or in ISO 8601.
+
+    The first call for each choice of features takes a second or so.
     """
 
     def __init__(
@@ -314,7 +316,10 @@ class Transform:
         return found
 
     def statistics(self, feature: str) -> list[dict[str, Any]]:
-        """For each fitted op of a feature, its name under `op` and what it learnt."""
+        """For each fitted op of a feature, its name under `op` and what it learnt.
+
+        That is, for example, `mean` and `std`, boundaries, or tokens with their counts.
+        """
         (name,), found = self._known([feature]), []
         for step in self._fitted.chains[name].steps:
             if (own := self._fitted.known.get(step.key)) is not None:

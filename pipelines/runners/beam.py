@@ -144,9 +144,8 @@ def run_on_beam(launcher: "Launcher", stages: Sequence[Stage], state: State) -> 
         shared = runner.temp_location if runner.has_remote_workers else scratch
         monitor.scratch = f"{shared.rstrip('/')}/shardmill-{monitor.id}"
         pipeline = make_pipeline(runner, launcher.workers, launcher.dependencies, scratch)
-        place = launcher.job_files and (
-            launcher.job_files if runner.has_remote_workers else scratch
-        )
+        # A job that is not waited for outlives the scratch folder, even on this machine.
+        place = launcher.job_files and (scratch if runner.is_local else launcher.job_files)
         files = JobFiles(place, monitor.id)
         start = pipeline | "State" >> _Create(files.put([state]), monitor.id, error_file)
         start | Stages(stages, monitor.id, error_file, files)

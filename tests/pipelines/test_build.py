@@ -59,7 +59,7 @@ def build_in_many_tasks(recipe, **options):
     """More tasks than one group of summaries holds, so that both levels of the merge run."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(scan, "_SMALLEST_TASK", 1)
-        patch.setattr(scan, "_TASKS_WANTED", 40)
+        patch.setattr(scan, "TASKS_WANTED", 40)
         return shardmill.build(recipe, **options)
 
 

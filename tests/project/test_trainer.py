@@ -72,7 +72,9 @@ class Environment:
 @pytest.fixture(scope="module")
 def trainer(tmp_path_factory):
     made = Environment(tmp_path_factory.mktemp("trainer"))
-    documented = re.search(r"^pip install \./trainer.*", (ROOT / "README.md").read_text(), re.M)
+    documented = re.search(
+        r"^pip install \./trainer.*", (ROOT / "docs/reference/loader.md").read_text(), re.M
+    )
     made.output(*shlex.split(documented[0], comments=True))
     return made
 

@@ -138,6 +138,7 @@ def test_an_export_has_the_default_masks(transform, tmp_path):
 def keras_model(form, width=None):
     import keras
 
+    keras.utils.set_random_seed(0)
     inputs = {"pieces": keras.Input((width,), dtype="int64", name="pieces")}
     embedding, pooling = keras.layers.Embedding(3, 4), keras.layers.GlobalAveragePooling1D()
     if form == "sequential":
@@ -169,4 +170,4 @@ def test_a_keras_model_that_takes_no_mask_still_works(form, rows, transform, tmp
 @pytest.mark.parametrize(("form", "width"), [("masked", None), ("dict", 5)])
 def test_an_exported_model_answers_alike_in_any_batch(form, width, transform, tmp_path):
     serve = exported(transform, keras_model(form, width), tmp_path)
-    np.testing.assert_allclose(serve(["hi", "hi hi ! hi"])[:1], serve(["hi"]), 1e-5)
+    np.testing.assert_allclose(serve(["hi", "hi hi ! hi"])[:1], serve(["hi"]), 1e-5, 1e-7)

@@ -9,7 +9,18 @@ from typing import TypeVar
 WAITS = (0.1, 0.2, 0.5, 1, 2, 4, 8, 16)
 """In seconds, so a service may be away for about half a minute."""
 
+_NAP_SECONDS = 0.1
+
 T = TypeVar("T")
+
+# No Event, because a signal handler or a forked child could find its lock taken.
+_has_given_up = False
+
+
+def give_up() -> None:
+    """Ends the retries of every thread, for a process that is about to exit."""
+    global _has_given_up
+    _has_given_up = True
 
 
 class Backoff:
@@ -26,9 +37,11 @@ class Backoff:
         if self.failures >= len(WAITS):
             return False
         # Workers that failed together must not come back together.
-        time.sleep(WAITS[self.failures] * random.uniform(0.75, 1.25))
+        until = time.monotonic() + WAITS[self.failures] * random.uniform(0.75, 1.25)
+        while not _has_given_up and (left := until - time.monotonic()) > 0:
+            time.sleep(min(left, _NAP_SECONDS))
         self.failures += 1
-        return True
+        return not _has_given_up
 
 
 def retrying(

@@ -6,7 +6,10 @@ import io
 import json
 import os
 import re
+import signal
 import statistics
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -16,7 +19,7 @@ import pytest
 from pyarrow import parquet
 
 import shardmill
-from shardmill import estimate
+from shardmill import estimate, retry
 from shardmill.dataset import page_caches, writer
 from shardmill.io_connectors import Text, scan
 from shardmill.io_connectors.formats.blocks import SharedCache
@@ -200,3 +203,27 @@ def test_plan_spreads_the_work_over_no_more_workers_than_there_are_tasks(s3, cli
     assert all(remote > local for local, remote in zip(*seconds.values(), strict=True))
     assert "4 tasks, so the other workers stay idle" in cli("plan", "r.json", "--workers", "9").out
     assert not s3.keys("out")
+
+
+def test_ctrl_c_does_not_wait_out_the_retries_of_an_outage(gcs):
+    recipe = {"sources": [source_in(gcs, 100)], "output": {"path": f"{gcs.url}/out", "shards": 4}}
+    Path("r.json").write_text(json.dumps(recipe))
+    is_away, tries = threading.Event(), collections.Counter()
+
+    def fault(request):
+        if is_away.is_set() or (request.method == "POST" and b"out/train/" in request.body):
+            tries[request.method, request.path] += 1
+            is_away.set()
+            return 503
+        return None
+
+    gcs.proxy.fault = fault
+    command = [sys.executable, "-m", "shardmill", "build", "r.json"]
+    # Tests that are run in the background inherit the signal as ignored.
+    heeded = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heeded) as build:
+        is_away.wait(120)
+        build.send_signal(signal.SIGINT)
+        said = build.communicate()[1]
+    assert (build.returncode, "error: interrupted" in said) == (130, True)
+    assert 0 < max(tries.values()) <= len(retry.WAITS)

@@ -12,6 +12,7 @@ import signal
 import sys
 from collections.abc import Iterator, Sequence
 
+from shardmill import retry
 from shardmill.cli.arguments import parse_arguments
 from shardmill.errors import ShardmillError
 from shardmill.frameworks import VERBOSE_VARIABLE, is_verbose, set_import_context
@@ -33,10 +34,19 @@ def run() -> int:
     set_import_context(quick_import)
     # A wide table's plan and a Beam pipeline are many small objects that stay.
     gc.set_threshold(100_000, 20, 100)
+    # A shell starts a job in the background with the signal ignored.
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, _interrupt)
     code = main(sys.argv[1:])
     # Python would otherwise spend a second searching TensorFlow's objects for garbage on exit.
     gc.freeze()
     return code
+
+
+def _interrupt(*_: object) -> None:
+    """The workers and the clean-up would otherwise each wait out a service that is away."""
+    retry.give_up()
+    raise KeyboardInterrupt
 
 
 def main(argv: Sequence[str]) -> int:

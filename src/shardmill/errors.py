@@ -5,6 +5,7 @@ import difflib
 import json
 import os
 import re
+import string
 import traceback
 from collections.abc import Iterable, Iterator
 
@@ -103,6 +104,9 @@ def list_names(names: Iterable[str]) -> str:
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """Returns ` Did you mean "x"?` for the nearest known name, or nothing if none is near."""
     by_folded = {candidate.casefold(): candidate for candidate in known}
+    if sum(each.rstrip(string.digits) == name.casefold() for each in by_folded) > 1:
+        # The nearest to `int` is `int8`, which is no likelier than the other widths.
+        return ""
     nearest = difflib.get_close_matches(name.casefold(), by_folded, n=1)
     return f" Did you mean {quote(by_folded[nearest[0]])}?" if nearest else ""
 

@@ -279,3 +279,10 @@ def test_several_columns_make_one_exact_vector():
 def test_an_op_says_what_it_cannot_take(ops, values, message):
     with pytest.raises(RecipeError, match=message):
         Fitted(ops, values)
+
+
+@pytest.mark.parametrize(("to", "ending"), [("int", 'found "int".'), ("int46", 'mean "int64"?')])
+def test_cast_guesses_no_width_that_was_not_given(to, ending):
+    with pytest.raises(RecipeError) as caught:
+        Fitted([{"cast": {"to": to}}], [1])
+    assert str(caught.value).endswith(ending)

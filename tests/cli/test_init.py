@@ -301,3 +301,33 @@ def test_objects_whose_keys_are_data_are_kept_as_text(cli):
 def test_conversations_are_kept_with_a_hint_at_chat(folder, cli):
     Path("chats.jsonl").write_text('{"messages": [{"role": "user", "content": "Hi"}]}\n' * 20)
     assert "{chat: {pretrained: MODEL}}" in cli("init", "chats.jsonl").out
+
+
+@pytest.mark.parametrize("other", ["high.", "HIGH", " High. "])
+def test_it_names_the_ops_that_unite_two_spellings_of_a_class(other, cli):
+    def lines(*labels):
+        return "".join(json.dumps({"income": label}) + "\n" for label in labels)
+
+    write({"d/train.jsonl": lines("high", "low"), "d/test.jsonl": lines(other, "low")})
+    done = cli("init", "d")
+    assert f'In "income", "high" and "{other}" count as two classes' in done.err
+    ops = done.err.split("start its ops with [")[1].rsplit("]", 1)[0]
+    Path("r.yaml").write_text(done.out.replace("[vocabulary]", f"[{ops}, label]"))
+    shardmill.build("r.yaml")
+    assert shardmill.open("out/d", split="test").to_arrow()["income"].to_pylist() == [0, 1]
+
+
+def test_classes_that_differ_in_signs_are_no_two_spellings(cli):
+    write({"a.csv": "n,label\n1,C\n2,C++\n3,C#\n4,<=50K\n5,>50K\n"})
+    assert "two classes" not in cli("init", "a.csv").err
+
+
+def test_the_two_files_of_the_census_spell_their_labels_differently(cli, public_data):
+    done = cli("init", public_data / "census/adult.data", public_data / "census/adult.test")
+    assert 'In "column_15", "<=50K" and "<=50K." count as two classes' in done.err
+
+
+def test_a_dataset_is_not_named_after_one_of_its_splits(cli):
+    write({"bank/test.jsonl": ids([1]), "bank/train.jsonl": ids([2])})
+    recipe = init_and_build(cli, "bank/test.jsonl", "bank/train.jsonl")[1]
+    assert recipe["output"]["path"] == "out/bank"

@@ -256,3 +256,25 @@ def test_of_very_many_small_files_it_reads_some_from_all_over(report, cli, monke
     planned = json.loads(cli("plan", "r.json", "--json").out)
     assert planned["sampled_rows"] == 20
     assert planned["recipe"]["rows"] == pytest.approx(200, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("labels", "kinds"),
+    [
+        (["joy", "anger", "fear"] * 9 + ["awe"], set()),
+        ([1, 2, 3] * 9, set()),
+        (["joy", "anger", "joy."] * 9, {"two_spellings"}),
+        (["joy", "anger"] * 9 + ["joy,anger", "anger,joy"], {"rare_classes"}),
+    ],
+)
+def test_accidental_classes(labels, kinds, report):
+    out = build("out", [{"y": each} for each in labels], features={"y": {"ops": ["label"]}})
+    assert warned(report(out)) == {(kind, "y") for kind in kinds}
+
+
+def test_a_mended_spelling_that_keeps_its_id_is_no_warning(report):
+    features = {"y": {"ops": [{"label": {"keep_ids": True}}]}}
+    for labels in (["joy", "anger", "joy."], ["joy", "anger"]):
+        out = build("out", [{"y": each} for each in labels * 9], features=features)
+    found = report(out)
+    assert (found["features"]["y"]["fitted"][0]["values"]["classes"], warned(found)) == (3, set())

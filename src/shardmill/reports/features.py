@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardmill.arrow.types import type_name
+from shardmill.arrow.types import is_text, type_name
 from shardmill.reports.model import FeatureReport, OpStatistics
 from shardmill.reports.pictures import pictures_of
 from shardmill.reports.profiles import profile_alike, shortened, values_of
 from shardmill.reports.samples import VariantSample
+from shardmill.spellings import two_spellings
 from shardmill.transforms.feature import Step
 from shardmill.transforms.op import Statistics
 from shardmill.transforms.transform import FittedTransform
@@ -90,6 +91,11 @@ def _fitted(op: str, statistics: Statistics) -> OpStatistics:
         return found
     top = statistics.table.take(np.argsort(-shares, kind="stable")[:_COMMONEST]).to_pylist()
     found.commonest = [(shortened(str(row["token"])), row["count"]) for row in top]
+    if "classes" in statistics.values:
+        found.classes_seen_once = int((statistics["count"].to_numpy() == 1).sum())
+        # With keep_ids, a spelling that has been mended keeps its id and has no rows.
+        present = statistics["token"].filter(shares > 0)
+        found.two_spellings = two_spellings(present.to_pylist()) if is_text(present.type) else None
     if "coverage" in statistics.values:
         sizes = np.unique(np.geomspace(1, len(shares), _CURVE_POINTS).round().astype(int))
         found.coverage = list(zip(sizes.tolist(), shares.cumsum()[sizes - 1].tolist(), strict=True))

@@ -8,6 +8,7 @@ from shardmill.reports.model import DatasetReport, FeatureReport, Finding
 _MANY_UNKNOWN = 0.1
 _MANY_CUT = 0.1
 _MOSTLY_NULL = 0.5
+_MANY_SEEN_ONCE = 0.25
 _STORED = "the stored statistics"
 _Found = Iterator[tuple[str, str, str]]
 
@@ -19,7 +20,7 @@ def findings(
     variants = [(name, each.features) for name, each in report.variants.items()]
     for variant, features in [(None, report.features), *variants]:
         for name, feature in features.items():
-            for check in (_constant, _unknown, _cut, _missing):
+            for check in (_constant, _classes, _unknown, _cut, _missing):
                 yield from (Finding(k, name, text, by, variant) for k, text, by in check(feature))
     for each in report.drift:
         if each.is_drift:
@@ -66,6 +67,18 @@ def _constant(feature: FeatureReport) -> _Found:
         yield "constant", text, _sample_of(main.rows)
     elif not main.values and not main.null_rows:
         yield "constant", "Every list is empty. Check its ops, or drop it.", _sample_of(main.rows)
+
+
+def _classes(feature: FeatureReport) -> _Found:
+    for each in feature.fitted:
+        if each.two_spellings:
+            yield "two_spellings", each.two_spellings, _STORED
+        if each.classes_seen_once > _MANY_SEEN_ONCE * (classes := each.values.get("classes", 0)):
+            text = (
+                f"{each.classes_seen_once:,} of its {classes:,} classes occur only once. Check "
+                "that the column holds one class a row, and no lists, ids or free text."
+            )
+            yield "rare_classes", text, _STORED
 
 
 def _unknown(feature: FeatureReport) -> _Found:

@@ -15,6 +15,8 @@ class OpStatistics:
     commonest: list[tuple[str, int]] = field(default_factory=list)
     coverage: list[tuple[int, float]] = field(default_factory=list)
     """The share of all values that a vocabulary of each size would know."""
+    classes_seen_once: int = 0
+    two_spellings: str | None = None
 
 
 @dataclass

@@ -12,6 +12,8 @@ import pyarrow.compute as pc
 
 from shardmill.arrow.arrays import Array, Mask
 from shardmill.arrow.types import element_type, is_bytes, is_list, is_number, is_text, type_name
+from shardmill.errors import quote
+from shardmill.spellings import two_spellings
 from shardmill.starter.media import ops_for_files
 from shardmill.transforms.values import as_numbers
 from shardmill.units import count_of
@@ -92,6 +94,15 @@ def suggest(name: str, column: pa.Array, rows: SampledRows) -> Suggestion:
         return Suggestion([], about)
     may_be_negative = not (rows.is_everything or pa.types.is_unsigned_integer(kind))
     return _for_numbers(name, as_numbers(values, False)[:, 0], about, may_be_negative)
+
+
+def doubt_about_classes(name: str, column: pa.ChunkedArray, ops: list[str]) -> str | None:
+    """It looks at the held-out rows too, since another file may spell the labels another way."""
+    if not is_text(column.type) or "words" in ops or _ID_NAME.fullmatch(name):
+        return None
+    classes = column.unique().drop_null()
+    found = two_spellings(classes.to_pylist()) if len(classes) <= _MOST_CLASSES else None
+    return found and f"In {quote(name)}, {found}"
 
 
 def _unsure(about: str, doubt: str) -> Suggestion:

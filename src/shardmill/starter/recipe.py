@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -31,7 +31,13 @@ from shardmill.pipelines.plan import Plan
 from shardmill.pipelines.sample import SourceSample, take_sample
 from shardmill.recipe.model import Recipe
 from shardmill.starter.media import join_for
-from shardmill.starter.ops import SURELY_IN_TRAIN, SampledRows, Suggestion, suggest
+from shardmill.starter.ops import (
+    SURELY_IN_TRAIN,
+    SampledRows,
+    Suggestion,
+    doubt_about_classes,
+    suggest,
+)
 from shardmill.starter.sources import (
     archive_folders_by_split,
     database_starter,
@@ -83,11 +89,18 @@ def write_starter(
         options["path"] = _seen_from(
             folder, [options["path"].removeprefix(os.path.join(os.getcwd(), ""))]
         )
-    name = _dataset_name(database.to_write["table"].replace(".", "/") if database else paths[0])
+    name = _dataset_name(
+        database.to_write["table"].replace(".", "/") if database else paths[0], len(sources) > 1
+    )
+    suggestions = _suggestions(sample, unclear)
+    rows = sample.table()
+    guesses += filter(
+        None, (doubt_about_classes(n, rows[n], suggestions[n].ops) for n in rows.column_names)
+    )
     warnings = [*guesses, *unclear.values(), *(f"bad row: {reject}" for reject in sample.rejects)]
     lines = [
         *(f"# {printable(guess)}" for guess in guesses),
-        *_lines(source, sources, name, sample, unclear, join),
+        *_lines(source, sources, name, sample, suggestions, unclear, join),
     ]
     return Starter("\n".join(lines) + "\n", warnings)
 
@@ -219,33 +232,42 @@ def _with_empty_objects(kind: pa.DataType) -> bool:
     return not kind.num_fields or any(_with_empty_objects(field.type) for field in kind)
 
 
-def _lines(
-    source: str,
-    sources: list[Options],
-    dataset: str,
-    sample: SourceSample,
-    unclear: dict[str, str],
-    join: Options | None,
-) -> Iterator[str]:
-    # A source of images or sounds has become one for each split by now.
-    table, read = sample.table(), sample.plan.recipe.sources
-    fitted_on = read[0].split
-    is_split = not fitted_on and (
-        table.num_rows >= _FEWEST_ROWS_TO_SPLIT or not sample.is_everything
-    )
+def _is_split(sample: SourceSample) -> bool:
+    """Whether the recipe holds out rows by a hash."""
+    has_enough = sample.table().num_rows >= _FEWEST_ROWS_TO_SPLIT or not sample.is_everything
+    return has_enough and not sample.plan.recipe.sources[0].split
+
+
+def _suggestions(sample: SourceSample, unclear: dict[str, str]) -> dict[str, Suggestion]:
+    table, read, is_split = sample.table(), sample.plan.recipe.sources, _is_split(sample)
     rows = SampledRows(
         in_train=np.repeat(
-            [read[task.source].split == fitted_on for task, _ in sample.chunks],
+            [read[task.source].split == read[0].split for task, _ in sample.chunks],
             [len(chunk.batch) for _, chunk in sample.chunks],
         ).astype(bool),
         is_everything=sample.is_everything,
         fewest_values=SURELY_IN_TRAIN if is_split else 1,
     )
-    suggestions = {
-        name: suggest(name, single_array(table[name]), rows) for name in table.schema.names
-    }
+    found = {name: suggest(name, single_array(table[name]), rows) for name in table.schema.names}
     if isinstance(read[0], MediaSource):
-        suggestions |= _for_folders(sample, is_split)
+        found |= _for_folders(sample, is_split)
+    return {
+        name: replace(each, ops=[]) if name in unclear else each for name, each in found.items()
+    }
+
+
+def _lines(
+    source: str,
+    sources: list[Options],
+    dataset: str,
+    sample: SourceSample,
+    suggestions: dict[str, Suggestion],
+    unclear: dict[str, str],
+    join: Options | None,
+) -> Iterator[str]:
+    # A source of images or sounds has become one for each split by now.
+    read = sample.plan.recipe.sources
+    fitted_on = read[0].split
     extent = "all" if sample.is_everything else "the first"
     yield f"# Suggested from {extent} {count_of(sample.tally.read, 'row')}."
     yield "# Paths are relative to this file."
@@ -268,13 +290,13 @@ def _lines(
         for name, why in unclear.items():
             yield f"  # {printable(why)}\n  {_flow(name)}: string"
     if not fitted_on:
-        yield from _split_lines(suggestions, is_split)
+        yield from _split_lines(suggestions, _is_split(sample))
     elif fitted_on != TRAIN:
         yield f"\n# No file is named as train.\nstatistics: {_flow({'split': fitted_on})}"
     yield "\n# A feature with no ops is kept exactly. A column that no feature names is left out."
     yield "features:"
     for name, each in suggestions.items():
-        entry = f"{{ops: [{', '.join(each.ops)}]}}" if each.ops and name not in unclear else "{}"
+        entry = f"{{ops: [{', '.join(each.ops)}]}}" if each.ops else "{}"
         mark = "# " if each.is_left_out and len(suggestions) > 1 else ""
         yield f"  {mark}{_flow(name)}: {entry}  # {printable(each.comment)}"
     yield f"\noutput: {_flow({'path': f'out/{dataset}'})}"
@@ -313,9 +335,10 @@ def _split_lines(suggestions: dict[str, Suggestion], is_split: bool) -> Iterator
         yield f"\n# A hash decides, so new rows move no old ones.\nsplit: {split}"
 
 
-def _dataset_name(path: str) -> str:
+def _dataset_name(path: str, has_splits: bool) -> str:
+    """A dataset of several splits is not named after one of them."""
     names = (re.sub(r"\..*|[^\w.-]+", "", part).strip("-_") for part in reversed(path.split("/")))
-    return next(filter(None, names), "data")
+    return next((n for n in names if n and not (has_splits and split_named_in(n))), "data")
 
 
 def _flow(value: Any) -> str:

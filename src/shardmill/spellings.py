@@ -1,6 +1,6 @@
 """Finds a class that is spelled in two ways, which a vocabulary would take for two classes."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 
 from shardmill.errors import quote
 
@@ -11,19 +11,22 @@ _OPS: dict[str, Callable[[str], str]] = {
 }
 
 
-def two_spellings(classes: Iterable[str]) -> str | None:
-    """A warning about the first such pair among distinct values, with the ops that unite it."""
-    seen: dict[str, str] = {}
+def two_spellings(classes: Collection[str]) -> str | None:
+    """A warning that shows one such pair among distinct values, and the ops that unite all."""
+    united: dict[str, list[str]] = {}
     for each in classes:
-        if (other := seen.setdefault(_after(_OPS, each), each)) != each:
-            needed = [
-                op for op in _OPS if _after(rest := _OPS.keys() - {op}, each) != _after(rest, other)
-            ]
-            return (
-                f"{quote(other)} and {quote(each)} count as two classes. If they mean the same, "
-                f"start its ops with [{', '.join(needed)}]."
-            )
-    return None
+        united.setdefault(_after(_OPS, each), []).append(each)
+    if not (pair := next((own[:2] for own in united.values() if own[1:]), None)):
+        return None
+    needed = [
+        op
+        for op in _OPS
+        if len({_after(_OPS.keys() - {op}, each) for each in classes}) > len(united)
+    ]
+    return (
+        f"{' and '.join(map(quote, pair))} count as two classes. If they mean the same, put "
+        f"[{', '.join(needed)}] just before the op label or vocabulary."
+    )
 
 
 def _after(ops: Collection[str], text: str) -> str:

@@ -308,10 +308,10 @@ def test_it_names_the_ops_that_unite_two_spellings_of_a_class(other, cli):
     def lines(*labels):
         return "".join(json.dumps({"income": label}) + "\n" for label in labels)
 
-    write({"d/train.jsonl": lines("high", "low"), "d/test.jsonl": lines(other, "low")})
+    write({"d/train.jsonl": lines("high", "low"), "d/test.jsonl": lines(other, "Low")})
     done = cli("init", "d")
     assert f'In "income", "high" and "{other}" count as two classes' in done.err
-    ops = done.err.split("start its ops with [")[1].rsplit("]", 1)[0]
+    ops = done.err.split("the same, put [")[1].rsplit("]", 1)[0]
     Path("r.yaml").write_text(done.out.replace("[vocabulary]", f"[{ops}, label]"))
     shardmill.build("r.yaml")
     assert shardmill.open("out/d", split="test").to_arrow()["income"].to_pylist() == [0, 1]
@@ -327,7 +327,21 @@ def test_the_two_files_of_the_census_spell_their_labels_differently(cli, public_
     assert 'In "column_15", "<=50K" and "<=50K." count as two classes' in done.err
 
 
-def test_a_dataset_is_not_named_after_one_of_its_splits(cli):
-    write({"bank/test.jsonl": ids([1]), "bank/train.jsonl": ids([2])})
-    recipe = init_and_build(cli, "bank/test.jsonl", "bank/train.jsonl")[1]
-    assert recipe["output"]["path"] == "out/bank"
+def test_values_that_hardly_repeat_are_no_classes(cli):
+    write({"a.csv": "n,word\n0,The\n1,the\n" + "".join(f"{n},{'a' * n}\n" for n in range(2, 40))})
+    assert "two classes" not in cli("init", "a.csv").err
+
+
+@pytest.mark.parametrize(
+    ("start", "is_by_folder", "name"),
+    [
+        ("bank/", False, "bank"),
+        ("imdb_", False, "imdb"),
+        ("", False, "data"),
+        ("ab_test/", True, "ab_test"),
+    ],
+)
+def test_a_dataset_is_not_named_after_one_of_its_splits(start, is_by_folder, name, cli):
+    write(files := {f"{start}test.jsonl": ids([1]), f"{start}train.jsonl": ids([2])})
+    recipe = init_and_build(cli, *([start] if is_by_folder else files))[1]
+    assert recipe["output"]["path"] == f"out/{name}"

@@ -261,10 +261,10 @@ def test_of_very_many_small_files_it_reads_some_from_all_over(report, cli, monke
 @pytest.mark.parametrize(
     ("labels", "kinds"),
     [
-        (["joy", "anger", "fear"] * 9 + ["awe"], set()),
+        (["joy", "anger"] * 9 + ["awe"], set()),
         ([1, 2, 3] * 9, set()),
         (["joy", "anger", "joy."] * 9, {"two_spellings"}),
-        (["joy", "anger"] * 9 + ["joy,anger", "anger,joy"], {"rare_classes"}),
+        (["0", "1"] * 9 + [f"0,{n}" for n in range(1, 7)], {"rare_classes"}),
     ],
 )
 def test_accidental_classes(labels, kinds, report):
@@ -278,3 +278,14 @@ def test_a_mended_spelling_that_keeps_its_id_is_no_warning(report):
         out = build("out", [{"y": each} for each in labels * 9], features=features)
     found = report(out)
     assert (found["features"]["y"]["fitted"][0]["values"]["classes"], warned(found)) == (3, set())
+
+
+def test_tokens_that_train_lacks_are_not_blamed_on_the_size(report):
+    sources = []
+    for split, end in (("train", ""), ("test", ".")):
+        write_rows(Path(f"{split}.jsonl"), [{"y": f"high{end}"}, {"y": f"low{end}"}])
+        sources.append({"jsonl": {"path": f"{split}.jsonl", "split": split}})
+    features = {"y": {"ops": ["vocabulary"]}}
+    shardmill.build({"sources": sources, "features": features, "output": {"path": "out"}})
+    (warning,) = report("out")["warnings"]
+    assert warning["message"].endswith("check that the splits spell them alike.")

@@ -9,6 +9,7 @@ _MANY_UNKNOWN = 0.1
 _MANY_CUT = 0.1
 _MOSTLY_NULL = 0.5
 _MANY_SEEN_ONCE = 0.25
+_FEW_CLASSES = 5
 _STORED = "the stored statistics"
 _Found = Iterator[tuple[str, str, str]]
 
@@ -73,7 +74,8 @@ def _classes(feature: FeatureReport) -> _Found:
     for each in feature.fitted:
         if each.two_spellings:
             yield "two_spellings", each.two_spellings, _STORED
-        if each.classes_seen_once > _MANY_SEEN_ONCE * (classes := each.values.get("classes", 0)):
+        classes = each.values.get("classes", 0)
+        if each.classes_seen_once > max(_MANY_SEEN_ONCE * classes, _FEW_CLASSES):
             text = (
                 f"{each.classes_seen_once:,} of its {classes:,} classes occur only once. Check "
                 "that the column holds one class a row, and no lists, ids or free text."
@@ -87,6 +89,8 @@ def _unknown(feature: FeatureReport) -> _Found:
         if (rate := 1 - each.values.get("coverage", 1)) > _MANY_UNKNOWN:
             yield "unknown_tokens", f"{rate:.1%} of its tokens are unknown. {advice}", _STORED
             return
+    if all(each.values.get("coverage", 1) == 1 for each in feature.fitted) and feature.fitted:
+        advice = "The fit has kept every token, so check that the splits spell them alike."
     for split, profile in feature.after.items():
         if (rate := profile.unknown_rate or 0) > _MANY_UNKNOWN:
             text = f"{rate:.1%} of its tokens in {split} are unknown. {advice}"

@@ -101,8 +101,15 @@ def doubt_about_classes(name: str, column: pa.ChunkedArray, ops: list[str]) -> s
     if not is_text(column.type) or "words" in ops or _ID_NAME.fullmatch(name):
         return None
     classes = column.unique().drop_null()
-    found = two_spellings(classes.to_pylist()) if len(classes) <= _MOST_CLASSES else None
-    return found and f"In {quote(name)}, {found}"
+    if len(classes) > _MOST_CLASSES or _hardly_repeat(
+        len(classes), len(column) - column.null_count
+    ):
+        return None
+    return (found := two_spellings(classes.to_pylist())) and f"In {quote(name)}, {found}"
+
+
+def _hardly_repeat(distinct: int, values: int) -> bool:
+    return distinct > max(0.9 * values, _FEW_CLASSES)
 
 
 def _unsure(about: str, doubt: str) -> Suggestion:
@@ -121,7 +128,7 @@ def _for_text(values: pa.Array, about: str, fewest_values: int) -> Suggestion:
         return Suggestion(
             ["lowercase", "words", _VOCABULARY], f"{about}, {words.mean():.0f} words a row"
         )
-    if distinct > 0.9 * len(values) and distinct > _FEW_CLASSES:
+    if _hardly_repeat(distinct, len(values)):
         return Suggestion([], f"{about}; kept, since hardly a value repeats")
     return Suggestion([_VOCABULARY if distinct > _MOST_CLASSES else "vocabulary"], about)
 

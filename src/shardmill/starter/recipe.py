@@ -89,9 +89,7 @@ def write_starter(
         options["path"] = _seen_from(
             folder, [options["path"].removeprefix(os.path.join(os.getcwd(), ""))]
         )
-    name = _dataset_name(
-        database.to_write["table"].replace(".", "/") if database else paths[0], len(sources) > 1
-    )
+    name = _dataset_name([database.to_write["table"].replace(".", "/")] if database else paths)
     suggestions = _suggestions(sample, unclear)
     rows = sample.table()
     guesses += filter(
@@ -335,10 +333,12 @@ def _split_lines(suggestions: dict[str, Suggestion], is_split: bool) -> Iterator
         yield f"\n# A hash decides, so new rows move no old ones.\nsplit: {split}"
 
 
-def _dataset_name(path: str, has_splits: bool) -> str:
-    """A dataset of several splits is not named after one of them."""
+def _dataset_name(paths: Sequence[str]) -> str:
+    """Several paths give the whole words that they start with, and not the name of one split."""
+    shared = os.path.commonprefix(list(paths))  # noqa: RUF071
+    path = re.sub(r"[^\W_]+$", "", shared) if paths[1:] else shared
     names = (re.sub(r"\..*|[^\w.-]+", "", part).strip("-_") for part in reversed(path.split("/")))
-    return next((n for n in names if n and not (has_splits and split_named_in(n))), "data")
+    return next(filter(None, names), "data")
 
 
 def _flow(value: Any) -> str:

@@ -27,6 +27,7 @@ FORMATS = {
     "tfrecord": "tfrecord",
     "tfrecord, gzip": {"tfrecord": {"compression": "gzip"}},
     "sequence_example": "sequence_example",
+    "array_record": "array_record",
     "binary": "binary",
     "tar": "tar",
     "parquet": "parquet",

@@ -21,6 +21,8 @@ from benchmarks.measuring import (
 from shardmill.io_connectors.format import SINKS
 
 IMPORTS = [sys.executable, "-c", "import tensorflow, tensorflow_transform, apache_beam"]
+# megatron holds only one list of ids a row.
+FORMATS = [name for name in SINKS.built_in if name != "megatron"]
 
 
 def build(workload, rows, cores=None, **output):
@@ -68,7 +70,7 @@ def estimates(_, scale):
 
 def formats(*_):
     for workload, rows in workloads.ROWS.items():
-        runs = (build(workload, rows, format=name) for name in SINKS.built_in)
+        runs = (build(workload, rows, format=name) for name in FORMATS)
         yield f"`{workload}`", *(f"{run.seconds:.1f} s" for run in runs)
 
 
@@ -79,7 +81,7 @@ PARTS = {
         cores,
     ),
     "plan": (["Workload", "Cores", "`plan`", "The whole build"], estimates),
-    "formats": (["Whole build", *(f"`{name}`" for name in SINKS.built_in)], formats),
+    "formats": (["Whole build", *(f"`{name}`" for name in FORMATS)], formats),
 }
 
 if __name__ == "__main__":
